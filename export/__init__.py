@@ -1,0 +1,1 @@
+"""Verified export to TFLite, TFLite Micro and ONNX."""

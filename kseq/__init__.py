@@ -1,0 +1,50 @@
+"""Recurrent layers for Keras 3: write a cell's equations once, train fast, and export verified."""
+
+import importlib
+from types import ModuleType
+
+from kseq.cells import (
+    Cell,
+    GRUCell,
+    LayerNormLSTMCell,
+    LSTMCell,
+    MinGRUCell,
+    PeepholeLSTMCell,
+    ProjectedLSTMCell,
+    SimpleRNNCell,
+    SimplifiedGRUCell,
+    Zoneout,
+)
+from kseq.engine import use_path
+from kseq.layers import GRU, LSTM, RNN, Bidirectional, SimpleRNN, SimplifiedGRU, Stacked, reset_states
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Bidirectional",
+    "Cell",
+    "GRUCell",
+    "LSTMCell",
+    "LayerNormLSTMCell",
+    "MinGRUCell",
+    "PeepholeLSTMCell",
+    "ProjectedLSTMCell",
+    "SimpleRNN",
+    "SimpleRNNCell",
+    "SimplifiedGRU",
+    "SimplifiedGRUCell",
+    "Stacked",
+    "Zoneout",
+    "reset_states",
+    "use_path",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These bring in converters or matplotlib, so they load when first used.
+    if name in ("export", "plot", "testing"):
+        return importlib.import_module(f"kseq.{name}")
+    raise AttributeError(f"module 'kseq' has no attribute {name!r}")

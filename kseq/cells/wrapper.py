@@ -1,0 +1,33 @@
+"""The base of cells that add to another cell's step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kseq.arguments import Shape
+from kseq.cells.cell import Cell
+from kseq.cells.gate import Layout
+from kseq.cells.store import GateStore
+
+
+class Wrapper(Cell):
+    """A cell with the gates, states, weights and dropout of `cell`. Its `step` calls `self.cell.step`."""
+
+    def __init__(self, cell: Cell, seed: int | None = None, **kwargs: Any) -> None:
+        if not isinstance(cell, Cell):
+            raise ValueError(f"`cell` must be a kseq cell, such as kseq.LSTMCell(8). Received: cell={cell!r}")
+        super().__init__(
+            cell.units,
+            dropout=cell.dropout,
+            recurrent_dropout=cell.recurrent_dropout,
+            seed=cell.seed if seed is None else seed,
+            **{"dtype": cell.dtype_policy, **kwargs},
+        )
+        self.cell = cell
+        self.gates, self.state_names, self.state_sizes = cell.gates, cell.state_names, cell.state_sizes
+
+    def build(self, input_shape: Shape) -> None:
+        self.cell.constant_shapes = self.constant_shapes
+        self.cell.build(input_shape)
+
+    def _make_store(self, layouts: Sequence[Layout]) -> GateStore:
+        return self.cell._gate_store()

@@ -1,0 +1,6 @@
+"""Runs any cell over time."""
+
+from kseq.engine.dispatch import override, run_all, use_path
+from kseq.engine.job import Execution, Job, Operands, Result, gather_operands
+
+__all__ = ["Execution", "Job", "Operands", "Result", "gather_operands", "override", "run_all", "use_path"]

@@ -1,0 +1,107 @@
+"""The plain loop: any cell, in ordinary operations that the backend differentiates and converters accept."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from kseq.arguments import Tensor
+from kseq.cells import products
+from kseq.cells.cell import Cell
+from kseq.engine.backend import backend
+from kseq.engine.job import Job, Operands, Result, map_tensors, take_step
+
+Step = Callable[[Any, Any], tuple[Any, Any]]
+# scan(step, carry, frames, reverse) -> (carry, stacked), where step(carry, frame) -> (carry, kept).
+# Frames and what is kept are trees of tensors or None, with time as the first axis.
+Scan = Callable[[Step, Any, Any, bool], tuple[Any, Any]]
+
+
+def run(job: Job, operands: Operands, scan: Scan | None = None) -> Result:
+    scan = scan or (unrolled if job.unroll else backend().scan)
+    if isinstance(job.cell, Cell):
+        return _run_cell(job, operands, scan)
+    return _run_keras_cell(job, operands, scan)
+
+
+def unrolled(step: Step, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
+    """A `Scan` with no loop in it, for a known, non-zero length."""
+    leaves = keras.tree.flatten(frames)
+    steps = next(leaf for leaf in leaves if leaf is not None).shape[0]
+    columns = [[None] * steps if leaf is None else ops.unstack(leaf, num=steps) for leaf in leaves]
+    kept = [None] * steps
+    for t in range(steps)[:: -1 if reverse else 1]:
+        carry, kept[t] = step(carry, keras.tree.pack_sequence_as(frames, [column[t] for column in columns]))
+    return carry, map_tensors(lambda *values: ops.stack(values), *kept)
+
+
+def swap_time_and_batch(tree: Any) -> Any:
+    return map_tensors(lambda value: ops.transpose(value, (1, 0, *range(2, len(value.shape)))), tree)
+
+
+def select(valid: Tensor | None, new: Any, old: Any = None) -> Any:
+    """`new` where `valid`, and `old` or zeros elsewhere. `valid` has the leading axes of the tensors."""
+    if valid is None:
+        return new
+
+    def choose(chosen: Tensor, other: Tensor = None) -> Tensor:
+        wide = valid
+        for _ in range(len(chosen.shape) - len(valid.shape)):
+            wide = ops.expand_dims(wide, -1)
+        return ops.where(wide, chosen, ops.zeros((), chosen.dtype) if other is None else other)
+
+    return map_tensors(choose, new) if old is None else map_tensors(choose, new, old)
+
+
+def _run_cell(job: Job, operands: Operands, scan: Scan) -> Result:
+    layout = job.cell.layout(job.training)
+    # Zeroing the padding, rather than ignoring its results, keeps its NaNs out of the gradients too.
+    x, mask, noise = swap_time_and_batch((select(operands.mask, operands.x), operands.mask, operands.noise))
+    projected = job.cell.project(x, operands.weights, operands.dropout.input)  # [time, batch, gates * units]
+
+    def step(state: Any, frame: Any) -> tuple[Any, Any]:
+        projected, x, valid, noise = frame
+        new, _ = take_step(job, operands, state, products.by_gate(layout.inputs, projected), x, noise)
+        new = select(valid, new, state)
+        return new, new[0] if job.sequences else None
+
+    frames = projected, x if layout.reads_x or projected is None else None, mask, noise
+    state, outputs = scan(step, tuple(operands.state), frames, job.reverse)
+    return Result(select(operands.mask if job.zero_masked else None, swap_time_and_batch(outputs)), state)
+
+
+def _run_keras_cell(job: Job, operands: Operands, scan: Scan) -> Result:
+    cell = job.cell
+    options = {"training": job.training} if getattr(cell, "_call_has_training_arg", False) else {}
+    if operands.constants:
+        options["constants"] = list(operands.constants)
+
+    def call(x: Any, state: Any) -> tuple[Any, Any]:
+        output, new = (cell if callable(cell) else cell.call)(x, state, **options)
+        new = keras.tree.pack_sequence_as(state, keras.tree.flatten(new))
+        return output, map_tensors(lambda value, old: ops.cast(value, old.dtype), new, state)
+
+    def step(carry: Any, frame: Any) -> tuple[Any, Any]:
+        x, valid = frame
+        new = select(valid, call(x, carry[1]), carry)
+        return new, new[0] if job.sequences else None
+
+    # This first call gives the output's shape, and has Keras's cells draw their dropout outside the loop.
+    blank = map_tensors(lambda x: ops.zeros((ops.shape(x)[0], *ops.shape(x)[2:]), x.dtype), operands.x)
+    try:
+        zeros = map_tensors(ops.zeros_like, call(blank, operands.state)[0])
+        frames = swap_time_and_batch((select(operands.mask, operands.x), operands.mask))
+        (last, state), outputs = scan(step, (zeros, operands.state), frames, job.reverse)
+    finally:
+        _forget_dropout(cell)
+    return Result(
+        select(operands.mask if job.zero_masked else None, swap_time_and_batch(outputs)), state, last
+    )
+
+
+def _forget_dropout(cell: Any) -> None:
+    for layer in cell._flatten_layers() if isinstance(cell, keras.layers.Layer) else ():
+        if hasattr(layer, "reset_dropout_mask"):
+            layer.reset_dropout_mask()
+            layer.reset_recurrent_dropout_mask()
