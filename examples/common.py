@@ -1,0 +1,190 @@
+"""What the examples share: the command line, finding and reading data, and writing results."""
+
+import argparse
+import csv
+import io
+import json
+import os
+import re
+import sys
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import pooch
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+COLUMN_NAMES = re.compile(
+    r"(source|target|src|tgt|input|output|original|translation|text|sentence|review|label|sentiment|class"
+    r"|english|french|german|spanish|italian|portuguese|dutch|russian|chinese|japanese|korean|arabic"
+    r"|eng?|fra?|deu?|es|spa|ita?|pt|nl|ru|zh|ja|ko|ar)s?([ _](text|sentence))?",
+    re.IGNORECASE,
+)
+
+
+class InputError(Exception):
+    """A fault in the user's files or options. `run` shows it without a traceback."""
+
+
+def run(main: Callable[[], object]) -> None:
+    try:
+        main()
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def make_parser(description: str | None, data: str | None = None) -> argparse.ArgumentParser:
+    """The options of every example. `data` is the help of `--data`, where the example takes it."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--out", type=Path, required=True, help="folder for the results")
+    if data:
+        parser.add_argument("--data", type=Path, help=data)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--quick", action="store_true", help="a few steps on a small slice, as a check")
+    return parser
+
+
+def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
+    """An option's `type=` for a finite number above zero."""
+
+    def positive_number(text: str) -> float:
+        if not 0 < kind(text) < float("inf"):
+            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+        return kind(text)
+
+    return positive_number
+
+
+def start(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> argparse.Namespace:
+    """Parses the options, makes the output folder and seeds Python, NumPy and Keras."""
+    import keras  # Here, so that the readers below work without TensorFlow.
+
+    options = parser.parse_args(argv)
+    if getattr(options, "data", None) and not options.data.exists():
+        raise InputError(f"--data {options.data} does not exist.")
+    options.out.mkdir(parents=True, exist_ok=True)
+    keras.utils.set_random_seed(options.seed)
+    return options
+
+
+def fetch(path: str, url: str, sha256: str) -> Path:
+    """A public data file: `path` under the folder in KSEQ_DATA, or else a checked download from `url`."""
+    folder = os.environ.get("KSEQ_DATA")
+    if folder and (Path(folder) / path).is_file():
+        return Path(folder) / path
+    cached = pooch.os_cache("kseq") / path
+    try:
+        return Path(pooch.retrieve(url, f"sha256:{sha256}", cached.name, cached.parent, progressbar=True))
+    except (OSError, ValueError) as error:  # A wrong hash is a ValueError.
+        raise InputError(
+            f"Could not download {url} ({error}).\nGet that file (sha256 {sha256}) and save it as "
+            f"{Path(folder) / path if folder else cached}."
+        ) from error
+
+
+def read_text(path: Path) -> str:
+    """A Unicode text file, without its byte-order mark and with "\\n" for every kind of line end."""
+    content = path.read_bytes()
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: the text is not UTF-8. Save it as UTF-8 (in Excel, as 'CSV UTF-8')."
+        ) from error
+    return unicodedata.normalize("NFC", re.sub("\r+\n|\r", "\n", text))
+
+
+def read_pairs(path: Path) -> list[tuple[str, str]]:
+    """The rows of a two-column text file. See `parse_pairs`."""
+    return parse_pairs(read_text(path), str(path))
+
+
+def parse_pairs(text: str, name: str) -> list[tuple[str, str]]:
+    """Two columns, split by tabs, semicolons, bars or commas; less titles, header and empty rows."""
+    # Sentences hold commas more often than the other three, so on a tie the comma loses.
+    rows = max(
+        (split_rows(text, separator) for separator in "\t;|,"),
+        key=lambda rows: sum(len(cells) > 1 for cells in rows.values()),
+    )
+    first = next((line for line, cells in rows.items() if len(cells) > 1), None)
+    if first is None:
+        raise InputError(f"{name} has no row with two columns. Separate them by a tab or a comma.")
+    pairs = []
+    for line, cells in rows.items():
+        if line < first:
+            continue
+        if len(cells) != 2:
+            raise InputError(
+                f"{name}, line {line}: expected 2 columns, found {len(cells)}: {str(cells)[:200]}. "
+                "Keep two filled columns, and put quotes around a cell that holds the separator."
+            )
+        pairs.append((cells[0], cells[1]))
+    if all(COLUMN_NAMES.fullmatch(cell) for cell in pairs[0]):
+        pairs = [pair for pair in pairs if pair != pairs[0]]
+    if not pairs:
+        raise InputError(f"{name} has a header and no rows.")
+    return pairs
+
+
+def split_rows(text: str, separator: str) -> dict[int, list[str]]:
+    """The filled cells of each row that has any, by line number."""
+    if separator == "\t":
+        # Most tab-separated text is unquoted, and a CSV reader would join lines at a stray quote.
+        rows = {n: map(unquote, line.split("\t")) for n, line in enumerate(text.split("\n"), 1)}
+    else:
+        csv.field_size_limit(2**31 - 1)  # A stray quote can make the rest of the file one cell.
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        rows = {reader.line_num: cells for cells in reader}  # noqa: B035 (it counts up)
+    # Tatoeba's newer files credit each pair in a third column.
+    filled = {
+        line: [cell.strip() for cell in cells if cell.strip() and not cell.startswith("CC-BY")]
+        for line, cells in rows.items()
+    }
+    return {line: cells for line, cells in filled.items() if cells}
+
+
+def unquote(cell: str) -> str:
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
+    return quoted[1].replace('""', '"') if quoted else cell
+
+
+def make_vocabulary(tokens: Counter[str], min_count: int = 1, reserved: int = 2) -> dict[str, int]:
+    """Ids by falling frequency, after the `reserved` ones: 0 pads, 1 is unknown."""
+    kept = [token for token, count in tokens.most_common() if count >= min_count]
+    return {token: index for index, token in enumerate(kept, reserved)}
+
+
+def save_json(path: Path, content: object) -> None:
+    """Writes NumPy's numbers and arrays too."""
+    text = json.dumps(content, indent=1, ensure_ascii=False, default=lambda value: value.tolist())
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def save_metrics(out: Path, metrics: Mapping[str, object]) -> None:
+    """Writes metrics.json and prints it."""
+    save_json(out / "metrics.json", metrics)
+    for name, value in json.loads((out / "metrics.json").read_text(encoding="utf-8")).items():
+        print(f"{name}: {value:.4g}" if isinstance(value, float) else f"{name}: {value}")
+    print(f"The results are in {out}")
+
+
+def plot_learning_curve(
+    path: Path, curves: Mapping[str, Sequence[float]], ylabel: str, xlabel: str = "epoch"
+) -> None:
+    """One line for each of `curves`, such as {"training": history["loss"], "validation": ...}."""
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for label, values in curves.items():
+        axes.plot(range(1, len(values) + 1), values, ".-", label=label)
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=100)
