@@ -2,24 +2,13 @@
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from kseq.arguments import Tensor
 from kseq.engine.job import map_tensors
+from kseq.engine.passes import tensors_of, with_tensors
 
 eagerly = tf.init_scope
-
-
-def tensors_of(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in keras.tree.flatten(tree) if leaf is not None]
-
-
-def with_tensors(tree: Any, tensors: Any) -> Any:
-    """`tree` with `tensors` in the places of its own."""
-    rest = iter(tensors)
-    leaves = [None if leaf is None else next(rest) for leaf in keras.tree.flatten(tree)]
-    return keras.tree.pack_sequence_as(tree, leaves)
 
 
 def require_batch(x: Tensor, size: int, message: str) -> Tensor:
