@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 
-def interleaved(calls: Mapping[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.03) -> dict[str, float]:
+def interleaved(
+    calls: Mapping[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.03
+) -> dict[str, float]:
     """The median seconds of each call. The calls take turns, so that a slow spell hits all of them alike."""
     repeats = {}
     for name, call in calls.items():

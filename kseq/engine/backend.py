@@ -1,6 +1,7 @@
 """Finds the part of the engine that belongs to Keras's backend, and imports it when first needed.
 
-A backend's module has `run_all(jobs, operands)`, `scan(step, carry, frames, reverse)`, `eagerly()` and
+A backend's module has `run_all(jobs, operands, requested)`, `scan(step, carry, frames, reverse)`, `eagerly()`,
+`gradients(function, tensors)` and
 `require_batch(x, size, message)`.
 """
 

@@ -9,7 +9,7 @@ from kseq.cells.cell import Cell
 from kseq.engine import plain
 from kseq.engine.backend import backend
 from kseq.engine.job import Execution, Job, Operands, Result
-from kseq.engine.purity import require_pure
+from kseq.engine.probe import probe
 
 Runner = Callable[[Job, Operands], Result]
 
@@ -44,7 +44,7 @@ def run_all(jobs: Sequence[Job], operands: Sequence[Operands]) -> list[tuple[Res
     """Runs jobs that do not depend on each other, such as two directions, which a backend may join."""
     for job in jobs:
         if isinstance(job.cell, Cell):
-            require_pure(job)
+            probe(job)
     if runner := _runner.get():
         return [(runner(job, given), None) for job, given in zip(jobs, operands, strict=True)]
     reasons = [_needs_plain_loop(job) for job in jobs]
@@ -69,4 +69,6 @@ def _needs_plain_loop(job: Job) -> str | None:
         return "the cell is not a kseq.Cell"
     if job.unroll:
         return "unroll=True"
+    if probe(job).mixes_rows:
+        return "`step` mixes the rows of a batch"
     return "it was asked for" if _requested_path() == "plain" else None

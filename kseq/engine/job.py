@@ -1,5 +1,6 @@
 """What the engine is asked to do: run one cell over a batch of sequences."""
 
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -49,6 +50,15 @@ class Execution(NamedTuple):
 
     path: str
     reason: str
+
+
+def settings_of(cell: Cell) -> tuple[Any, ...]:
+    """The plain attributes of a cell and its sub-layers. What was compiled before one changed is stale."""
+    plain = bool, int, float, str, types.FunctionType
+    layers = cell._flatten_layers()
+    return tuple(
+        (k, v) for part in layers for k, v in vars(part).items() if k[0] != "_" and isinstance(v, plain)
+    )
 
 
 def map_tensors(function: Callable[..., Tensor], *trees: Any) -> Any:

@@ -16,12 +16,14 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 # scan(step, carry, frames, reverse) -> (carry, stacked), where step(carry, frame) -> (carry, kept).
 # Frames and what is kept are trees of tensors or None, with time as the first axis.
 Scan = Callable[[Step, Any, Any, bool], tuple[Any, Any]]
+# Is called within each step of a kseq cell, with what its gates recorded.
+Observe = Callable[[dict[str, Tensor]], None]
 
 
-def run(job: Job, operands: Operands, scan: Scan | None = None) -> Result:
+def run(job: Job, operands: Operands, scan: Scan | None = None, observe: Observe | None = None) -> Result:
     scan = scan or (unrolled if job.unroll else backend().scan)
     if isinstance(job.cell, Cell):
-        return _run_cell(job, operands, scan)
+        return _run_cell(job, operands, scan, observe)
     return _run_keras_cell(job, operands, scan)
 
 
@@ -54,15 +56,19 @@ def select(valid: Tensor | None, new: Any, old: Any = None) -> Any:
     return map_tensors(choose, new) if old is None else map_tensors(choose, new, old)
 
 
-def _run_cell(job: Job, operands: Operands, scan: Scan) -> Result:
+def _run_cell(job: Job, operands: Operands, scan: Scan, observe: Observe | None) -> Result:
     layout = job.cell.layout(job.training)
     # Zeroing the padding, rather than ignoring its results, keeps its NaNs out of the gradients too.
     x, mask, noise = swap_time_and_batch((select(operands.mask, operands.x), operands.mask, operands.noise))
-    projected = job.cell.project(x, operands.weights, operands.dropout.input)  # [time, batch, gates * units]
+    projected = job.cell.input_halves(
+        x, operands.weights, operands.dropout.input
+    )  # [time, batch, gates * units]
 
     def step(state: Any, frame: Any) -> tuple[Any, Any]:
         projected, x, valid, noise = frame
-        new, _ = take_step(job, operands, state, products.by_gate(layout.inputs, projected), x, noise)
+        new, records = take_step(job, operands, state, products.by_gate(layout.inputs, projected), x, noise)
+        if observe:
+            observe(records)
         new = select(valid, new, state)
         return new, new[0] if job.sequences else None
 

@@ -59,3 +59,9 @@ def power(a: Node, b: Node) -> Node:
 
 def _unless_nan(a: Node, otherwise: Node) -> Node:
     return otherwise if a.op == "number" else select(apply("equal", a, a), otherwise, a)
+
+
+def round_to_even(a: Node) -> Node:
+    up = apply("floor", a + 0.5)
+    odd = up - 2 * apply("floor", up * 0.5)
+    return up - apply("equal", up - a, 0.5) * odd

@@ -161,3 +161,8 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node:
         elif node not in order:
             stack += [(node, True), *((arg, False) for arg in reversed(node.args))]
     return list(order)
+
+
+def effort(node: Node) -> int:
+    """Roughly how many instructions one element of an element-wise node takes."""
+    return 20 if node.op in FUNCTIONS | {"power"} else 4 if node.op == "divide" else 1

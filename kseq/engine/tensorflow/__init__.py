@@ -1,6 +1,6 @@
 """TensorFlow's part of the engine."""
 
 from kseq.engine.tensorflow.paths import run_all
-from kseq.engine.tensorflow.primitives import eagerly, require_batch, scan
+from kseq.engine.tensorflow.primitives import eagerly, frame, overwrite, repeat, require_batch, scan, vjp
 
-__all__ = ["eagerly", "require_batch", "run_all", "scan"]
+__all__ = ["eagerly", "frame", "overwrite", "repeat", "require_batch", "run_all", "scan", "vjp"]

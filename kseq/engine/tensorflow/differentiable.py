@@ -1,5 +1,6 @@
 """Ties a job's two passes into TensorFlow's differentiation."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +9,16 @@ from tensorflow.python.eager import record
 
 from kseq.arguments import Tensor
 from kseq.engine import plain
-from kseq.engine.job import Job, Operands, Result
+from kseq.engine.job import Job, Operands, Result, map_tensors
 from kseq.engine.passes import Passes, at_tensors, differentiable_operands, tensors_of, with_tensors
 
 
-def run(job: Job, passes: Passes, operands: Operands) -> Result:
+Reference = Callable[[Operands], Result]
+
+
+def run(job: Job, passes: Passes, operands: Operands, reference: Reference | None = None) -> Result:
+    """`reference` is the same computation in ordinary operations: by default, the plain loop."""
+    reference = reference or functools.partial(plain.run, job)
     tensors, eager = tensors_of(operands), tf.executing_eagerly()
     possible = tensors_of(differentiable_operands(operands))
     watched = [can and record.should_record_backprop([t]) for can, t in zip(possible, tensors, strict=True)]
@@ -27,17 +33,17 @@ def run(job: Job, passes: Passes, operands: Operands) -> Result:
     @tf.custom_gradient
     def forward(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor | None]]]:
         given = with_tensors(operands, tensors)
-        with record.stop_recording():
-            result, saved = passes.forward(given, save)
+        result, saved = passes.forward(_hidden(given), save)
         structure.append(result)
 
         def backward(*upstream: Tensor) -> list[Tensor | None]:
             d_result = with_tensors(result, map(_dense, upstream, tensors_of(result)))
-            with record.stop_recording():
-                kept = saved if save else passes.forward(given, save=True)[1]
+            kept = saved if save else passes.forward(_hidden(given), save=True)[1]
             gradients: list[Tensor | None] = [None] * len(tensors)
             for wanted in (watched,) if eager and any(watched) else (watched, unwatched):
-                found = iter(_gradients(job, passes, given, kept, d_result, wanted) if any(wanted) else ())
+                found = iter(
+                    _wanted_gradients(reference, passes, given, kept, d_result, wanted) if any(wanted) else ()
+                )
                 gradients = [next(found) if want else d for want, d in zip(wanted, gradients, strict=True)]
             return gradients
 
@@ -47,14 +53,33 @@ def run(job: Job, passes: Passes, operands: Operands) -> Result:
     return with_tensors(structure[0], outputs)
 
 
+def gradients(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The gradient of the scalar `function(*tensors)` for each tensor, or zeros where it has none."""
+    sources = [tf.convert_to_tensor(tensor) for tensor in tensors]
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        total = function(*sources)
+    return list(map(_dense, tape.gradient(total, sources), sources))
+
+
+def _hidden(tree: Any) -> Any:
+    """The same tensors, unseen by the tapes that are recording. A pass may still use tapes of its own."""
+    return map_tensors(lambda t: tf.stop_gradient(t) if record.should_record_backprop([t]) else t, tree)
+
+
 def _dense(gradient: Any, like: Tensor) -> Tensor:
     return tf.zeros_like(like) if gradient is None else tf.convert_to_tensor(gradient)
 
 
-def _gradients(
-    job: Job, passes: Passes, operands: Operands, saved: Any, d_result: Result, wanted: Sequence[bool]
+def _wanted_gradients(
+    reference: Reference,
+    passes: Passes,
+    operands: Operands,
+    saved: Any,
+    d_result: Result,
+    wanted: Sequence[bool],
 ) -> list[Tensor]:
-    """The wanted gradients. Should those be differentiated in turn, the plain loop does it."""
+    """The wanted gradients. Should those be differentiated in turn, `reference` serves."""
     arguments = operands, d_result
 
     def chosen(leaves: Sequence[Any]) -> list[Any]:
@@ -62,11 +87,9 @@ def _gradients(
 
     @tf.custom_gradient
     def first_order(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor | None]]]:
-        given, d_given = with_tensors(arguments, tensors)
-        sources = chosen(tensors_of(given))
-        with record.stop_recording():
-            found = passes.backward(given, saved, d_given, with_tensors(given, wanted))
-            gradients = list(map(_dense, chosen(at_tensors(given, found)), sources))
+        given, d_given = _hidden(with_tensors(arguments, tensors))
+        found = passes.backward(given, saved, d_given, with_tensors(given, wanted))
+        gradients = list(map(_dense, chosen(at_tensors(given, found)), chosen(tensors_of(given))))
 
         def second_order(*upstream: Tensor) -> list[Tensor | None]:
             # One tensor may fill two places, as when both states start from the same zeros.
@@ -76,7 +99,7 @@ def _gradients(
                 outer.watch([copy for copy in copies if copy.dtype.is_floating])
                 with tf.GradientTape() as inner:
                     inner.watch(chosen(tensors_of(again)))
-                    outputs = tensors_of(plain.run(job, again))
+                    outputs = tensors_of(reference(again))
                     total = tf.add_n(
                         [tf.reduce_sum(y * d) for y, d in zip(outputs, tensors_of(d_again), strict=True)]
                     )

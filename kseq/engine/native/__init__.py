@@ -1,0 +1,1 @@
+"""Compiles a program to one whole-sequence CPU kernel, through LLVM."""

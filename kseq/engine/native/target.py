@@ -1,0 +1,71 @@
+"""The processor that code is generated for, and the step from LLVM IR to machine code."""
+
+import functools
+import os
+import threading
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+# The x86-64 levels that KSEQ_CPU may name, with the features of each that matter here.
+_LEVELS = {"x86-64": (), "x86-64-v3": ("avx", "avx2", "fma"), "x86-64-v4": ("avx", "avx2", "fma", "avx512f")}
+
+_lock = threading.Lock()
+
+
+class Target(NamedTuple):
+    cpu: str
+    features: str
+    lanes: int  # Floats in a vector register
+    tile_rows: int  # A tile of a product is held in registers: this many rows,
+    tile_vectors: int  # of this many vectors each.
+
+
+def current() -> Target:
+    """The host, or the older x86-64 level that the environment variable KSEQ_CPU names."""
+    return _target(os.environ.get("KSEQ_CPU", ""))
+
+
+@functools.cache
+def _target(level: str) -> Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    host = llvm.get_host_cpu_features()
+    cpu, features, has = llvm.get_host_cpu_name(), host.flatten(), {name for name in host if host[name]}
+    if level:
+        usable = [name for name, needs in _LEVELS.items() if has.issuperset(("sse2", *needs))]
+        if level not in usable:
+            raise ValueError(
+                f"KSEQ_CPU must be unset or, on this processor, one of {usable}. It is {level!r}."
+            )
+        cpu, features, has = level, "", {"sse2", *_LEVELS[level]}
+    lanes = 16 if "avx512f" in has else 8 if "avx" in has else 4
+    if "avx512f" in has or "sse2" not in has:  # 32 vector registers
+        return Target(cpu, features, lanes, 6, 4)
+    return Target(cpu, features, lanes, 6 if "fma" in has else 4, 2)
+
+
+class Library:
+    """A compiled module. Its machine code lives as long as this object."""
+
+    def __init__(self, module: ir.Module, target: Target) -> None:
+        with _lock:
+            triple = llvm.get_process_triple()
+            machine = llvm.Target.from_triple(triple).create_target_machine(
+                target.cpu, target.features, 2, jit=True
+            )
+            parsed = llvm.parse_assembly(str(module))
+            parsed.triple, parsed.data_layout = triple, str(machine.target_data)
+            parsed.verify()
+            # The code is vectorised and tiled as written, so a few passes do all that the full pipeline would.
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+            self._engine: Any = llvm.create_mcjit_compiler(parsed, machine)
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return self._engine.get_function_address(name)
