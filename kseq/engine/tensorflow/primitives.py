@@ -1,8 +1,11 @@
 """The control flow and differentiation that the engine needs and Keras's operations do not offer."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.ops import control_flow_util
 
 from kseq.arguments import Tensor
 from kseq.engine.job import map_tensors
@@ -11,41 +14,35 @@ from kseq.engine.passes import tensors_of, with_tensors
 eagerly = tf.init_scope
 
 
+def inside_xla() -> bool:
+    graph = tf.compat.v1.get_default_graph()
+    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
 def require_batch(x: Tensor, size: int, message: str) -> Tensor:
     with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(x)[0], size, message)]):
         return tf.ensure_shape(tf.identity(x), [size, *x.shape[1:]])  # XLA drops assertions, but not this.
 
 
-def scan(step: Any, carry: Any, frames: Any, reverse: bool, steps: Tensor | None = None) -> tuple[Any, Any]:
-    """A `plain.Scan`. With `steps`, only that many of the first frames are visited; compiled code only."""
+def scan(step: Any, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
+    """A `plain.Scan`."""
     sequences = tensors_of(frames)
     length = sequences[0].shape[0] if sequences[0].shape[0] is not None else tf.shape(sequences[0])[0]
-    count = length if steps is None else steps
     blank = map_tensors(lambda value: tf.zeros(tf.shape(value)[1:], value.dtype), frames)
     blank = map_tensors(lambda zeros, value: tf.ensure_shape(zeros, value.shape[1:]), blank, frames)
     kept = step(carry, blank)[1]  # For its structure and shapes. A graph prunes the work.
     arrays = [tf.TensorArray(value.dtype, length, element_shape=value.shape) for value in tensors_of(kept)]
-    if (
-        steps is None
-    ):  # The gradient of an indexed read would be as large as the whole sequence, at every step.
-        readers = [
-            tf.TensorArray(s.dtype, length, element_shape=s.shape[1:]).unstack(s).read for s in sequences
-        ]
-    else:
-        readers = [sequence.__getitem__ for sequence in sequences]
+    # The gradient of an indexed read would be as large as the whole sequence, at every step.
+    readers = [tf.TensorArray(s.dtype, length, element_shape=s.shape[1:]).unstack(s).read for s in sequences]
 
     def body(i: Tensor, carried: list[Tensor], arrays: list[tf.TensorArray]) -> tuple:
-        t = count - 1 - i if reverse else i
+        t = length - 1 - i if reverse else i
         new, values = step(with_tensors(carry, carried), with_tensors(frames, [read(t) for read in readers]))
-        new = [tf.ensure_shape(value, old.shape) for value, old in zip(tensors_of(new), carried, strict=True)]
-        return (
-            i + 1,
-            new,
-            [array.write(t, value) for array, value in zip(arrays, tensors_of(values), strict=True)],
-        )
+        written = [array.write(t, value) for array, value in zip(arrays, tensors_of(values), strict=True)]
+        return i + 1, _shaped_like(carried, new), written
 
     start = tf.constant(0), tensors_of(carry), arrays
-    _, carried, arrays = tf.while_loop(lambda i, *_: i < count, body, start, maximum_iterations=length)
+    _, carried, arrays = tf.while_loop(lambda i, *_: i < length, body, start, maximum_iterations=length)
     stacked = [
         tf.ensure_shape(
             tf.reshape(array.stack(), tf.concat([[length], tf.shape(like)], 0)),
@@ -56,3 +53,53 @@ def scan(step: Any, carry: Any, frames: Any, reverse: bool, steps: Tensor | None
         for array, like in zip(arrays, tensors_of(kept), strict=True)
     ]
     return with_tensors(carry, carried), with_tensors(kept, stacked)
+
+
+def vjp(function: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any, Sequence[int]], list[Any]]]:
+    """`function(*primals)`, and `pull(cotangents, asked)`: the gradients of the primals with those indices."""
+    primals = map_tensors(tf.identity, primals)  # One tensor may fill two places.
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(tensors_of(primals))
+        outputs = function(*primals)
+        targets = [tf.identity(output) for output in tensors_of(outputs)]
+
+    def pull(cotangents: Any, asked: Sequence[int]) -> list[Any]:
+        sources = [primals[index] for index in asked]
+        found = tape.gradient(targets, tensors_of(sources), tensors_of(cotangents), "zero")
+        return with_tensors(
+            sources, _shaped_like(tensors_of(sources), list(map(tf.convert_to_tensor, found)))
+        )
+
+    return outputs, pull
+
+
+# For compiled code only.
+
+
+def repeat(body: Callable[[Tensor, Any], Any], carry: Any, count: Tensor) -> Any:
+    """Applies `carry = body(index, carry)` for each index below `count`."""
+
+    def turn(index: Tensor, carried: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        return index + 1, _shaped_like(carried, body(index, with_tensors(carry, carried)))
+
+    _, carried = tf.while_loop(lambda index, _: index < count, turn, (tf.constant(0), tensors_of(carry)))
+    return with_tensors(carry, carried)
+
+
+def frame(sequence: Tensor, index: Tensor, axis: int) -> Tensor:
+    """The part of `sequence` at `index`, with a size of one along `axis`."""
+    sizes = tf.where(tf.range(sequence.shape.rank) == axis, 1, tf.shape(sequence))
+    part = xla.dynamic_slice(sequence, _corner(sequence, index, axis), sizes)
+    return tf.ensure_shape(part, [*sequence.shape[:axis], 1, *sequence.shape[axis + 1 :]])
+
+
+def overwrite(sequence: Tensor, part: Tensor, start: Tensor, axis: int) -> Tensor:
+    return xla.dynamic_update_slice(sequence, part, _corner(sequence, start, axis))
+
+
+def _corner(sequence: Tensor, index: Tensor, axis: int) -> Tensor:
+    return tf.stack([index if other == axis else 0 for other in range(sequence.shape.rank)])
+
+
+def _shaped_like(tensors: Sequence[Tensor], tree: Any) -> list[Tensor]:
+    return [tf.ensure_shape(new, old.shape) for new, old in zip(tensors_of(tree), tensors, strict=True)]

@@ -1,0 +1,75 @@
+"""Two directions as one job, so that a GPU takes each step of both with the same launches.
+
+In a pair's operands, the rows of the second job follow those of the first, and the weights have a first axis
+of two. Time runs the first job's way for both.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from keras import ops
+
+from kseq.arguments import Tensor
+from kseq.cells.cell import Cell
+from kseq.engine import plain
+from kseq.engine.job import Job, Operands, Result, map_tensors, settings_of
+
+
+def can_pair(jobs: Sequence[Job]) -> bool:
+    """Whether these are opposite directions whose steps differ in the gates' weights alone."""
+    if len(jobs) != 2:
+        return False
+    first, second = jobs
+    return (
+        dataclasses.replace(second, cell=first.cell, reverse=not second.reverse) == first
+        and _identity(first.cell) == _identity(second.cell)
+        and not first.cell.own_weights
+        and not first.recompute
+    )
+
+
+def join(first: Operands, second: Operands) -> Operands:
+    rows = map_tensors(
+        lambda *both: ops.concatenate(both), *(o._replace(weights=None) for o in (first, _flipped(second)))
+    )
+    return rows._replace(weights=map_tensors(lambda *both: ops.stack(both), first.weights, second.weights))
+
+
+def part(result: Result) -> list[Result]:
+    first, second = (map_tensors(lambda rows, i=i: _half(rows, i), result) for i in range(2))
+    return [first, second._replace(outputs=map_tensors(_flip, second.outputs))]
+
+
+def run_plain(job: Job, operands: Operands) -> Result:
+    """What a pair computes, in ordinary operations."""
+
+    def half(index: int) -> Result:
+        rows = map_tensors(lambda rows: _half(rows, index), operands._replace(weights=None))
+        return plain.run(job, rows._replace(weights=map_tensors(lambda both: both[index], operands.weights)))
+
+    return map_tensors(lambda *both: ops.concatenate(both), half(0), half(1))
+
+
+def _identity(cell: Cell) -> tuple[Any, ...]:
+    """All that can make a step differ from that of a copy of its cell."""
+    entries = *settings_of(cell), *cell.get_config().items()
+    return (
+        type(cell),
+        cell.input_dim,
+        [(key, repr(value)) for key, value in entries if key not in ("name", "seed")],
+    )
+
+
+def _half(rows: Tensor, index: int) -> Tensor:
+    count = ops.shape(rows)[0] // 2
+    return ops.reshape(rows, (2, count, *ops.shape(rows)[1:]))[index]
+
+
+def _flip(sequence: Tensor) -> Tensor:
+    return ops.flip(sequence, 1)
+
+
+def _flipped(operands: Operands) -> Operands:
+    x, mask, noise = map_tensors(_flip, (operands.x, operands.mask, operands.noise))
+    return operands._replace(x=x, mask=mask, noise=noise)
