@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import functools
 import io
 import json
 import os
@@ -11,7 +12,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pooch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -161,10 +164,78 @@ def make_vocabulary(tokens: Counter[str], min_count: int = 1, reserved: int = 2)
     return {token: index for index, token in enumerate(kept, reserved)}
 
 
+@functools.cache
+def word_features(word: str) -> list[str]:
+    """A word, its shape, and how it begins and ends: what carries over to words never seen in training."""
+    lower = re.sub(r"\d", "0", word.lower())
+    shape = "".join("X" if c.isupper() else "x" if c.isalpha() else "0" if c.isdigit() else c for c in word)
+    return [
+        f"word:{lower}",
+        f"cased:{word}",
+        "shape:" + re.sub(r"(.)\1{2,}", r"\1\1", shape),
+        *(f"first{n}:{lower[:n]}" for n in range(1, 6)),
+        *(f"last{n}:{lower[-n:]}" for n in range(1, 5)),
+    ]
+
+
+WORD_FEATURES = len(word_features("word"))
+
+
+def make_feature_vocabulary(sentences: Sequence[Sequence[str]], min_count: int = 1) -> dict[str, int]:
+    """Ids for `word_features`. 0 pads, and each kind of feature has an id of its own for the unknown."""
+    counts: Counter[str] = Counter()
+    for word, count in Counter(word for words in sentences for word in words).items():
+        counts.update(dict.fromkeys(word_features(word), count))
+    return make_vocabulary(counts, min_count, reserved=1 + WORD_FEATURES)
+
+
+def encode_words(words: Sequence[str], vocabulary: Mapping[str, int]) -> np.ndarray:
+    """The ids of each word's features, shaped (words, WORD_FEATURES)."""
+    ids = [[vocabulary.get(f, unknown) for unknown, f in enumerate(word_features(w), 1)] for w in words]
+    return np.array(ids, np.int32)
+
+
+def pad(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Stacks arrays of different lengths, with zeros after the shorter ones."""
+    batch = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
+    for padded, row in zip(batch, rows, strict=True):
+        padded[: len(row)] = row
+    return batch
+
+
+def batches_by_length(lengths: Sequence[int], size: int) -> list[np.ndarray]:
+    """Row numbers in batches of about `size` steps. Rows of like length go together, to save padding."""
+    lengths = np.asarray(lengths)
+    order = np.argsort(lengths * np.random.uniform(0.8, 1.2, len(lengths)))
+    batches = np.split(order, np.flatnonzero(np.diff(np.cumsum(lengths[order]) // size)) + 1)
+    return [batches[index] for index in np.random.permutation(len(batches))]
+
+
+def cosine_rate(peak: float, updates: int) -> Any:
+    """A learning rate that rises to `peak` in the first thirtieth of `updates`, then falls to zero."""
+    from keras.optimizers.schedules import CosineDecay
+
+    warmup = updates // 30
+    return CosineDecay(0.0, updates - warmup, warmup_target=peak, warmup_steps=warmup)
+
+
 def save_json(path: Path, content: object) -> None:
     """Writes NumPy's numbers and arrays too."""
     text = json.dumps(content, indent=1, ensure_ascii=False, default=lambda value: value.tolist())
     path.write_text(text + "\n", encoding="utf-8")
+
+
+def save_and_export(model: Any, out: Path, **export_options: Any) -> dict[str, float]:
+    """Writes NAME.keras, NAME.tflite and NAME.onnx, and returns each export's verified error."""
+    from kseq import export
+
+    model.save(out / f"{model.name}.keras")
+    errors = {}
+    for suffix, write in ("tflite", export.to_tflite), ("onnx", export.to_onnx):
+        path = out / f"{model.name}.{suffix}"
+        errors[f"{model.name}_{suffix}_error"] = error = write(model, path, **export_options).max_error
+        print(f"Exported {path} ({path.stat().st_size / 1000:,.0f} kB), verified to an error of {error:.1e}")
+    return errors
 
 
 def save_metrics(out: Path, metrics: Mapping[str, object]) -> None:
