@@ -60,7 +60,7 @@ class Beam(Strategy):
     ) -> tuple[Tensor, Tensor]:
         width, n_best, batch = self.copies, int(self.n_best), ops.shape(tokens)[0]
         first_rows = ops.expand_dims(ops.arange(batch, dtype="int32"), 1) * width
-        longest = self._discount(float(max_length))
+        longest = self.discount(float(max_length))
 
         def advance(t: Tensor, old: _Hypotheses) -> tuple[_Hypotheses, Tensor]:
             log_probabilities, state = step(old.tokens, old.state)
@@ -74,7 +74,7 @@ class Beam(Strategy):
             parents = chosen // size
             tokens = chosen - parents * size
             bar = ops.top_k(ops.concatenate([live, ending], 1), width)[0][:, -1:]
-            ending = ops.where(ending >= bar, ending * self._discount(ops.cast(t + 1, "float32")), -np.inf)
+            ending = ops.where(ending >= bar, ending * self.discount(ops.cast(t + 1, "float32")), -np.inf)
             finished, origins = ops.top_k(ops.concatenate([old.finished, ending], 1), n_best)
             # Slots hold the finished hypotheses, then the live ones. Each notes its last slot and its token.
             marks = ops.cast(origins >= n_best, "int32") * (end or 0)
@@ -99,7 +99,8 @@ class Beam(Strategy):
         tokens = tokens * ops.cast(ops.expand_dims(scores, 2) > -np.inf, "int32")
         return (tokens, scores) if n_best > 1 else (tokens[:, 0], scores[:, 0])
 
-    def _discount(self, length: Tensor) -> Tensor:
+    def discount(self, length: Tensor) -> Tensor:
+        """What the log probability of `length` tokens is multiplied by, to give their score."""
         return (6 / (5 + length)) ** float(self.length_penalty) if self.length_penalty else 1.0
 
 

@@ -65,7 +65,20 @@ class Sample(Strategy):
 
         return follow(choose, step, tokens, state, max_length, end)
 
-    def _draw(self, scores: Tensor, uniform: Tensor) -> Tensor:
+    def deviation(
+        self, log_probabilities: Tensor, tokens: np.ndarray, noise: np.ndarray | None
+    ) -> np.ndarray:
+        """How far the noise lies outside the interval that draws each token."""
+        assert noise is not None
+        weights, running, ids = self._candidates(log_probabilities)
+        weights, running = np.asarray(weights), np.asarray(running)
+        ids = np.arange(weights.shape[1]) if ids is None else np.asarray(ids)
+        total, uniform = weights.sum(1, keepdims=True), noise[:, None]
+        outside = np.maximum((running - weights) / total - uniform, uniform - running / total).clip(0)
+        return np.where((ids == tokens[:, None]) & (weights > 0), outside, 1).min(1)
+
+    def _candidates(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The weights to draw from, their running sum, and their ids unless they are in the order of id."""
         size, ids = scores.shape[1], None
         nucleus = self.top_p is not None and self.top_p < 1
         if nucleus or (self.top_k or size) < size:
@@ -76,7 +89,11 @@ class Sample(Strategy):
         running = ops.cumsum(weights, 1)
         if nucleus:
             weights = ops.where(running - weights <= running[:, -1:] * (self.top_p or 1), weights, 0.0)
-        places, possible = ops.arange(scores.shape[1], dtype="int32"), weights > 0
+        return weights, running, ids
+
+    def _draw(self, scores: Tensor, uniform: Tensor) -> Tensor:
+        weights, running, ids = self._candidates(scores)
+        places, possible = ops.arange(weights.shape[1], dtype="int32"), weights > 0
         past = possible & (running > uniform * ops.sum(weights, 1, keepdims=True))
         # Rounding can leave no place past the noise. The last possible one then serves.
         last = ops.max(ops.cast(possible, "int32") * places, 1, keepdims=True)

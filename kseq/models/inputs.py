@@ -1,0 +1,150 @@
+"""The kinds of input that the models take, each with its checks and its example values."""
+
+import dataclasses
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import ops
+
+from kseq import arguments
+from kseq.arguments import Tensor
+from kseq.decoding import END, UNKNOWN
+from kseq.models.vocabulary import Vocabulary
+
+
+def known(value: Any) -> np.ndarray | None:
+    """`value` as an array, or None for a tensor that is being traced."""
+    try:
+        return None if isinstance(value, keras.KerasTensor) else np.asarray(value)
+    except (NotImplementedError, TypeError):  # TensorFlow's and JAX's
+        return None
+
+
+def is_text(value: Any) -> bool:
+    while isinstance(value, list | tuple | np.ndarray) and np.iterable(value) and len(value):
+        value = value[0]
+    return isinstance(value, str | bytes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """Token ids of shape (batch, length)."""
+
+    name: str
+    size: int
+    vocabulary: Vocabulary | None = None
+    whole: bool = True  # Whether text gets an end mark.
+
+    @classmethod
+    def of(cls, name: str, argument: str, size: int | Vocabulary) -> Self:
+        if isinstance(size, Vocabulary):
+            return cls(name, len(size), size)
+        if isinstance(size, keras.layers.Layer):
+            raise ValueError(f"Wrap the layer for `{argument}`, as in `kseq.Vocabulary(layer)`.")
+        if arguments.positive_integer(argument, size) <= END:
+            raise ValueError(
+                f"`{argument}` must be at least 3: ids 0, 1 and 2 are padding, the unknown word and the end "
+                f"mark. Received: {argument}={size}"
+            )
+        return cls(name, int(size))
+
+    @property
+    def config(self) -> Any:
+        return keras.saving.serialize_keras_object(self.vocabulary or self.size)
+
+    def placeholder(self) -> keras.KerasTensor:
+        return keras.Input((None,), dtype="int32", name=self.name)
+
+    def example(self, random: np.random.Generator, batch: int, length: int) -> np.ndarray:
+        ids = random.integers(UNKNOWN, self.size, (batch, length), dtype="int32")
+        ids[ids == END] = UNKNOWN
+        last = np.r_[length, random.integers(1, max(length, 1) + 1, batch - 1)][:, None] - 1
+        if self.whole:
+            ids[np.arange(length) == last] = END
+        return ids * (np.arange(length) <= last)
+
+    def checked(self, value: Any) -> Any:
+        """Ids from ids, lists of any lengths, or text. A tensor that is being traced has no values to check."""
+        if is_text(value):
+            if self.vocabulary is None:
+                raise ValueError(
+                    f"`{self.name}` is text, but the model has no vocabulary for it. Pass token ids, or make "
+                    "the model with a `kseq.Vocabulary` in place of the vocabulary size."
+                )
+            return self.vocabulary.encode(value, end=self.whole)
+        if isinstance(value, list | tuple) and len(value) and all(np.ndim(row) == 1 for row in value):
+            length = max(map(len, value))
+            value = [np.pad(row, (0, length - len(row))) for row in value]
+        ids = known(value)
+        shape = tuple((value if ids is None else ids).shape)
+        if len(shape) != 2:
+            raise ValueError(
+                f"`{self.name}` must be token ids of shape (batch, length). Received shape {shape}. Put a "
+                "single sentence in a batch of its own."
+            )
+        if ids is None:
+            return value
+        if len(strays := np.argwhere((ids < 0) | (ids >= self.size) | (ids % 1 != 0))):
+            raise ValueError(
+                f"`{self.name}` has the id {ids[tuple(strays[0])]} in row {strays[0][0]}, outside the "
+                f"vocabulary of {self.size}: ids are whole numbers from 0 to {self.size - 1}. Map unknown "
+                "words to 1, or make the model with a larger vocabulary."
+            )
+        return ids.astype("int32", copy=False)
+
+    def strays(self, ids: Tensor) -> Tensor:
+        return (ids < 0) | (ids >= self.size)
+
+    def tamed(self, ids: Tensor) -> Tensor:
+        """Compiled code cannot raise an error, so it reads an id outside the vocabulary as unknown."""
+        ids = ops.cast(ids, "int32")
+        return ops.where(self.strays(ids), UNKNOWN, ids)
+
+
+@dataclasses.dataclass(frozen=True)
+class Floats:
+    """Vectors of shape (batch, size), or frames of shape (batch, length, size)."""
+
+    name: str
+    size: int | None
+    rank: int
+
+    def placeholder(self) -> keras.KerasTensor:
+        return keras.Input((*[None] * (self.rank - 2), self.size), dtype="float32", name=self.name)
+
+    def example(self, random: np.random.Generator, batch: int, length: int) -> np.ndarray:
+        values = random.uniform(size=(batch, *[length] * (self.rank - 2), self.size or 1)).astype("float32")
+        if self.rank == 3:
+            values[1::2, length // 2 + 1 :] = 0
+        return values
+
+    def checked(self, value: Any) -> Any:
+        value = (
+            value
+            if ops.is_tensor(value) or isinstance(value, keras.KerasTensor)
+            else np.asarray(value, "float32")
+        )
+        if len(value.shape) != self.rank or self.size not in (None, value.shape[-1]):
+            axes = "batch, length" if self.rank == 3 else "batch"
+            raise ValueError(
+                f"`{self.name}` must have shape ({axes}, {self.size or 'features'}). "
+                f"Received shape {tuple(value.shape)}."
+            )
+        return value
+
+    def tamed(self, values: Tensor) -> Tensor:
+        return ops.convert_to_tensor(values)
+
+
+Input = Tokens | Floats
+
+
+def require_same_rows(batch: dict[str, Any]) -> None:
+    rows = {name: value.shape[0] for name, value in batch.items() if value.shape[0] is not None}
+    if len(set(rows.values())) > 1 or 0 in rows.values():
+        raise ValueError(f"The inputs must have the same number of rows, and at least one. They have {rows}.")
+
+
+def alone_or_together(values: list[Any]) -> Any:
+    return tuple(values) if len(values) > 1 else values[0]

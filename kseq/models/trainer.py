@@ -1,0 +1,177 @@
+"""Makes Keras's `fit` and `evaluate` train a model on the probability of its tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kseq.arguments import Tensor
+from kseq.decoding import PAD
+from kseq.models.inputs import Input, Tokens, alone_or_together
+from kseq.models.perplexity import Perplexity
+
+# Keras's steps call a model on `x` alone. Under this key, `x` holds all of a batch, and `call` scores it.
+SCORED = "scored"
+
+
+class TokenTrainer(keras.Model):
+    """The training half of `TokenModel`."""
+
+    target: Tokens
+
+    def __init__(self, loss_per: str, **kwargs: Any) -> None:
+        if loss_per not in ("token", "sentence"):
+            raise ValueError(f'`loss_per` must be "token" or "sentence". Received: loss_per={loss_per!r}')
+        super().__init__(**{"autocast": False, **kwargs})
+        self.loss_per = loss_per
+        self.perplexity = Perplexity()
+        self._wants_probabilities = False
+
+    @property
+    def data_inputs(self) -> Sequence[Input]:
+        """What a batch consists of, in order."""
+        raise NotImplementedError
+
+    def compile(
+        self,
+        optimizer: Any = "adam",
+        loss: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """As Keras's. No `loss` is needed, and the metric `perplexity` is always reported.
+
+        A `loss` or `metrics` of your own get the tokens and their masked probabilities.
+        """
+        if isinstance(metrics, list | tuple):
+            metrics = [metric for metric in metrics if metric != "perplexity"] or None
+        super().compile(optimizer, loss, loss_weights, metrics, *args, **kwargs)
+        self._wants_probabilities = any((self.loss, metrics, args, kwargs.get("weighted_metrics")))
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    # Arrays and text are checked and encoded before any step is taken.
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(held_out := kwargs.get("validation_data"), list | tuple):
+            parts = held_out if isinstance(held_out, tuple) or len(self.data_inputs) > 1 else (held_out,)
+            held_x, held_y, weights = keras.utils.unpack_x_y_sample_weight(parts)
+            kwargs["validation_data"] = (*self._checked_data(held_x, held_y), weights)
+        return super().fit(*self._checked_data(x, y), *args, **kwargs)
+
+    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(*self._checked_data(x, y), *args, **kwargs)
+
+    def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().train_on_batch(*self._checked_data(x, y), *args, **kwargs)
+
+    def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().test_on_batch(*self._checked_data(x, y), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(self._checked_data(x, None)[0], *args, **kwargs)
+
+    # On JAX a step takes the model's state first.
+
+    def train_step(self, *args: Any) -> Any:
+        return super().train_step(*args[:-1], self._to_score(*keras.utils.unpack_x_y_sample_weight(args[-1])))
+
+    def test_step(self, *args: Any) -> Any:
+        return super().test_step(*args[:-1], self._to_score(*keras.utils.unpack_x_y_sample_weight(args[-1])))
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        batch, scores = self._scored(x, y, y_pred, training)
+        tokens, nats = self.target.tamed(batch[self.target.name]), scores["nats"]
+        real = ops.not_equal(tokens, PAD)
+        share = _count(real if self.loss_per == "token" else ops.any(real, 1))
+        if self.loss:
+            predicted = _masked(scores["probabilities"], real, _takes_logits(self.loss))
+            loss = reported = super().compute_loss(x, tokens, predicted, _per_token(sample_weight))
+        else:
+            weighted = (
+                nats if sample_weight is None else nats * ops.cast(_per_token(sample_weight), nats.dtype)
+            )
+            mean = ops.sum(weighted) / ops.cast(ops.maximum(share, 1), nats.dtype)
+            reported = sum((ops.cast(ops.sum(extra), mean.dtype) for extra in self.losses), mean)
+            loss = self._aggregate_additional_loss(reported)  # Divides it among a strategy's replicas.
+        strays = sum(_count(i.strays(batch[i.name])) for i in self.data_inputs if isinstance(i, Tokens))
+        self.perplexity.update_state(reported, share, ops.sum(nats), _count(real), strays)
+        return loss
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> dict[str, Any]:
+        if not self._wants_probabilities:
+            return self.get_metrics_result()
+        batch, scores = self._scored(x, y, y_pred, False)
+        tokens = self.target.tamed(batch[self.target.name])
+        predicted = _masked(scores["probabilities"], ops.not_equal(tokens, PAD), False)
+        return super().compute_metrics(x, tokens, predicted, _per_token(sample_weight))
+
+    def by_name(self, x: Any, y: Any = None) -> dict[str, Any]:
+        """The parts of a batch, which may come as `x` and `y`, or together in a tuple or dict as `x`."""
+        names = [given.name for given in self.data_inputs]
+        if isinstance(x, dict):
+            parts = [x.get(name) for name in names]
+        elif (
+            isinstance(x, list | tuple) and len(x) == len(names) > 1 and (y is None or hasattr(x[0], "shape"))
+        ):
+            parts = list(x)
+        else:
+            parts = [x, y]
+        if len(names) == 1 and y is not None:
+            raise ValueError(
+                f"{type(self).__name__} learns to predict each token from those before it, so it takes no "
+                "`y`: call `fit(tokens)`. For a second input, make the model with `condition_dim`."
+            )
+        return {name: part for name, part in zip(names, parts, strict=False) if part is not None}
+
+    def require_all(self, batch: dict[str, Any]) -> dict[str, Any]:
+        names = [given.name for given in self.data_inputs]
+        if missing := [name for name in names if name not in batch]:
+            raise ValueError(f"This model takes ({', '.join(names)}), but `{missing[0]}` is missing.")
+        return {given.name: given.checked(batch[given.name]) for given in self.data_inputs}
+
+    def _checked_data(self, x: Any, y: Any) -> tuple[Any, Any]:
+        if not (isinstance(x, list | tuple | dict) or hasattr(x, "__array__")):
+            return x, y
+        return alone_or_together(list(map(np.asarray, self.require_all(self.by_name(x, y)).values()))), None
+
+    def _to_score(self, x: Any, y: Any, sample_weight: Any) -> tuple[Any, None, Any]:
+        return {SCORED: self.require_all(self.by_name(x, y))}, None, sample_weight
+
+    def _scored(self, x: Any, y: Any, y_pred: Any, training: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        if not isinstance(y_pred, dict):  # A training loop of the user's own.
+            x = self._to_score(x, y, None)[0]
+            y_pred = self(x, training=training)
+        return x[SCORED], y_pred
+
+
+def _count(flags: Tensor) -> Tensor:
+    return ops.sum(ops.cast(flags, "int32"))
+
+
+def _per_token(weights: Tensor | None) -> Tensor | None:
+    return weights if weights is None or len(weights.shape) > 1 else ops.expand_dims(weights, 1)
+
+
+def _takes_logits(loss: Any) -> bool:
+    return isinstance(loss, keras.losses.Loss) and loss.get_config().get("from_logits", False)
+
+
+def _masked(probabilities: Tensor, real: Tensor, as_logits: bool) -> Tensor:
+    """The prediction, with the mask that Keras's losses and metrics look for."""
+    values = ops.log(probabilities + 1e-30) if as_logits else probabilities
+    return keras.layers.Masking(dtype=values.dtype)(ops.where(ops.expand_dims(real, 2), values, 0.0))
