@@ -1,0 +1,114 @@
+"""The Keras layer that matches one kseq layer or cell."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from kseq.cells import Cell
+from kseq.convert import cells, masks
+from kseq.convert.copying import copy_layer, copy_variables, describe
+from kseq.convert.twin import LOOP_OPTIONS, built_shape, common, copy_carried_state, directions, leaf_cells
+from kseq.layers import GRU, LSTM, RNN, Bidirectional, SimpleRNN, SimplifiedGRU
+
+_NAMED = {
+    SimpleRNN: keras.layers.SimpleRNN,
+    SimplifiedGRU: keras.layers.GRU,
+    GRU: keras.layers.GRU,
+    LSTM: keras.layers.LSTM,
+}
+
+
+def stock_layer(layer: Any, masked: bool, **changes: Any) -> Any:
+    """A Keras layer with the weights and state of a kseq RNN or Bidirectional, and `changes` to its options.
+
+    If masks will reach it, it is spared the options with which Keras would give other numbers.
+    """
+    parts = [_one_direction(part, changes) for part in directions(layer)]
+    if isinstance(layer, Bidirectional):
+        stock = keras.layers.Bidirectional(
+            parts[0], layer.merge_mode, backward_layer=parts[1], **common(layer)
+        )
+    else:
+        (stock,) = parts
+    for part in directions(stock) if masked else ():
+        quirks = masks.value_quirks(part)
+        part.zero_output_for_mask &= "zeroes_last" not in quirks
+        part.unroll &= "zeroes_mirrored" not in quirks
+    # Keras's Bidirectional fails when it computes the masks of carried states.
+    stock.supports_masking = not (len(parts) == 2 and stock.stateful and stock.return_state)
+    if layer.built:
+        stock.build(built_shape(layer))
+        for ours, theirs in zip(leaf_cells(layer), leaf_cells(stock), strict=True):
+            _fill(ours, theirs)
+        copy_carried_state(layer, stock)
+    return stock
+
+
+def stock_cell(cell: Cell) -> Any:
+    stock = _unbuilt_cell(cell)
+    if cell.built:
+        stock.build((None, cell.input_dim))
+        _fill(cell, stock)
+    return stock
+
+
+def holding_layer(skip: RNN, return_sequences: bool, name: str) -> keras.layers.SimpleRNN:
+    """A frozen layer that outputs its input, ordered and masked as the layer beside it does."""
+    width = skip.cell.units
+    layer = keras.layers.SimpleRNN(
+        width,
+        activation=None,
+        use_bias=False,
+        return_sequences=return_sequences,
+        go_backwards=skip.go_backwards,
+        zero_output_for_mask=skip.zero_output_for_mask and return_sequences,
+        trainable=False,
+        dtype=skip.dtype_policy,
+        name=name,
+    )
+    layer.supports_masking = True
+    layer.build((None, None, width))
+    layer.set_weights([np.eye(width), np.zeros((width, width))])
+    return layer
+
+
+def _one_direction(layer: Any, changes: dict[str, Any]) -> Any:
+    if type(layer).sweep is not RNN.sweep or type(layer).call is not RNN.call:
+        raise ValueError(f"Cannot convert {describe(layer)}: it runs its cell in a way of its own.")
+    if layer.trainable_state or not isinstance(layer.state_initializer, keras.initializers.Zeros):
+        raise ValueError(
+            f"Cannot convert {describe(layer)}: Keras's layers start from zeros, and have no "
+            "`state_initializer` or `trainable_state`. Pass the state as `initial_state=` instead."
+        )
+    options = {name: bool(getattr(layer, name)) for name in LOOP_OPTIONS} | common(layer) | changes
+    cell = _unbuilt_cell(layer.cell, f" of {layer.name!r}")
+    if type(layer) not in _NAMED:
+        return keras.layers.RNN(cell, **options)
+    if type(layer) is not SimpleRNN:
+        options["use_cudnn"] = layer.use_cudnn
+    return _NAMED[type(layer)](**cells.arguments_of(layer.cell), **options)
+
+
+def _unbuilt_cell(cell: Any, owner: str = "") -> Any:
+    if type(cell) is keras.layers.StackedRNNCells:
+        return keras.layers.StackedRNNCells(
+            [_unbuilt_cell(part, owner) for part in cell.cells], **common(cell)
+        )
+    if not isinstance(cell, Cell):
+        return copy_layer(cell)
+    kind = cells.keras_class(cell)
+    if kind is None:
+        raise ValueError(
+            f"Cannot convert the cell {describe(cell)}{owner}: no Keras cell has its equations. Keras can "
+            "still run it, as `keras.layers.RNN(cell)`."
+        )
+    return kind(**cells.arguments_of(cell), **common(cell))
+
+
+def _fill(cell: Any, stock: Any) -> None:
+    if isinstance(cell, Cell):
+        cells.write_keras_weights(cell, stock)
+        stock.trainable = cell.trainable
+    else:
+        copy_variables(cell, stock)
