@@ -1,1 +1,8 @@
-"""Verified export to TFLite, TFLite Micro and ONNX."""
+"""Exports Keras models to TFLite and ONNX, verifies them in the real runtimes, and runs the files."""
+
+from kseq.export.api import to_onnx, to_tflite
+from kseq.export.errors import ExportError
+from kseq.export.report import Report
+from kseq.export.runners import Runner, load
+
+__all__ = ["ExportError", "Report", "Runner", "load", "to_onnx", "to_tflite"]

@@ -1,0 +1,113 @@
+"""The two exporters: check the options, build, verify, and only then write."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from kseq.export import files, onnx_converter, tflite_converter, verification, worker
+from kseq.export.errors import ExportError
+from kseq.export.options import Options
+from kseq.export.report import Product, Report, describe
+from kseq.export.subject import Subject
+from kseq.model_inputs import is_stateful
+
+
+def to_tflite(
+    model: Any,
+    path: str | os.PathLike[str],
+    streaming: bool = False,
+    quantize: str | None = None,
+    calibration: Any = None,
+    target: str | None = None,
+    length: int | None = None,
+    example_inputs: Any = None,
+    tolerance: float | None = None,
+) -> Report:
+    """Writes `model` as a TFLite file of built-in operators, once LiteRT has shown that the file matches it.
+
+    Args:
+        model: A Sequential, functional or subclassed Keras model, or a kseq model. It is left unchanged.
+        path: The file to write. If the export fails, it is left as it was.
+        streaming: Add an input `state_in_<name>` and an output `state_out_<name>` for each state, so that a
+            sequence can be fed in chunks. A model with stateful layers always streams.
+        quantize: "dynamic", "float16", "int8" or "int16x8".
+        calibration: For "int8" and "int16x8": whole input sequences, as an array or an iterable.
+        target: "micro" makes a streaming file for TFLite Micro, of one row and one frame, and a C header.
+        length: Fixes the number of steps that a call takes.
+        example_inputs: A batch of inputs, where the shapes are not known or random values would not do.
+        tolerance: The largest error to accept, relative to the largest output. For float it is 1e-4.
+
+    Raises:
+        ExportError: If the model cannot be exported so, or the file does not match it.
+    """
+    options = Options(Path(path), streaming, quantize, calibration, target, length, example_inputs, tolerance)
+    return _export(model, options, _tflite, ".onnx")
+
+
+def to_onnx(
+    model: Any,
+    path: str | os.PathLike[str],
+    streaming: bool = False,
+    quantize: str | None = None,
+    calibration: Any = None,
+    target: str | None = None,
+    length: int | None = None,
+    example_inputs: Any = None,
+    tolerance: float | None = None,
+) -> Report:
+    """Writes `model` as an ONNX file, once ONNX Runtime has shown that the file matches it.
+
+    Cells that fit ONNX's `RNN`, `GRU` and `LSTM` operators become those. The arguments are `to_tflite`'s, but
+    `quantize` can only be "dynamic", and there is no `target`.
+    """
+    options = Options(Path(path), streaming, quantize, calibration, target, length, example_inputs, tolerance)
+    if target or quantize not in (None, "dynamic"):
+        given = f"target={target!r}" if target else f"quantize={quantize!r}"
+        raise ExportError(f'`{given}` is for TFLite: use `to_tflite`. ONNX files take `quantize="dynamic"`.')
+    return _export(model, options, _onnx, ".tflite")
+
+
+def _export(model: Any, options: Options, build: Callable[[Any, Options], Product], foreign: str) -> Report:
+    if not isinstance(model, keras.layers.Layer):
+        raise ExportError(
+            f"`model` must be a Keras model. Received a {type(model).__name__}. Open a saved one with "
+            "`keras.saving.load_model`."
+        )
+    if options.path.suffix.lower() in (foreign, ".keras", ".h5"):
+        raise ExportError(
+            f"The name {options.path.name!r} is that of another kind of file. Change its ending."
+        )
+    files.check_writable(options.path)
+    if options.target or is_stateful(model):
+        options = dataclasses.replace(options, streaming=True)
+    worker.start()
+    product = build(model, options)
+    files.write_all({**product.companions, options.path: product.content})
+    return product.report
+
+
+def _tflite(model: Any, options: Options) -> Product:
+    if options.quantize or options.target:
+        from kseq.export import quantization
+
+        return quantization.build_tflite(model, options)
+    return _in_float(model, options, tflite_converter.build)
+
+
+def _onnx(model: Any, options: Options) -> Product:
+    if options.quantize:
+        from kseq.export import quantization
+
+        return quantization.build_onnx(model, options)
+    return _in_float(model, options, onnx_converter.build)
+
+
+def _in_float(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Product:
+    subject = Subject(model, options)
+    content = build(subject)
+    tolerance = verification.FLOAT_TOLERANCE if options.tolerance is None else options.tolerance
+    return Product(content, describe(content, options, verification.verify(subject, content, tolerance)))

@@ -1,0 +1,77 @@
+"""From a traced graph to an ONNX file in float, by way of tf2onnx."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx
+import tensorflow as tf
+
+from kseq.export import onnx_loop
+from kseq.export.errors import ExportError
+from kseq.export.graph import Graph
+from kseq.export.subject import Subject
+from kseq.export.worker import isolated
+
+OPSET = 18
+
+
+def build(subject: Subject) -> bytes:
+    graph = subject.trace(onnx_loop.run)
+    if shared := {port.name for port in graph.inputs} & {port.name for port in graph.outputs}:
+        raise ExportError(
+            f"In ONNX an input and an output cannot share a name, as {sorted(shared)} do. Rename one."
+        )
+    return isolated(_convert, graph, subject.metadata)
+
+
+def nodes_of(graph: Any) -> Iterator[Any]:
+    """Every node, those inside loops and branches too."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nodes_of(attribute.g)
+
+
+def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
+    from tf2onnx import optimizer, tf_loader, tfonnx  # Only the converter's process needs it.
+
+    tensors, ports = graph.input_tensors + graph.output_tensors, graph.inputs + graph.outputs
+    with tf.Graph().as_default():
+        definition = tf_loader.tf_optimize(graph.input_tensors, graph.output_tensors, graph.definition)
+    with tf.Graph().as_default() as imported:
+        tf.import_graph_def(definition, name="")
+        converted = tfonnx.process_tf_graph(
+            imported,
+            opset=OPSET,
+            input_names=graph.input_tensors,
+            output_names=graph.output_tensors,
+            custom_op_handlers={onnx_loop.MARKER: (onnx_loop.place_operator, [])},
+            tensors_to_rename={tensor: port.name for tensor, port in zip(tensors, ports, strict=True)},
+        )
+        model = optimizer.optimize_graph(converted, catch_errors=False).make_model("")
+    missing = {
+        node.op_type: node.name
+        for node in nodes_of(model.graph)
+        if not onnx.defs.has(node.op_type, node.domain)
+    }
+    if missing:
+        places = ", ".join(f"{kind} (in {place})" for kind, place in missing.items())
+        raise ExportError(f"ONNX has no operator for {places}. Write that layer with other operations.")
+    _declare_shapes(model, graph)
+    model.producer_name, model.producer_version = "kseq", metadata["kseq"]
+    onnx.helper.set_model_props(model, {"kseq": json.dumps(metadata)})
+    return model.SerializeToString()
+
+
+def _declare_shapes(model: Any, graph: Graph) -> None:
+    """Runtimes take sizes of one name to be equal, so only the inputs' batch shares one."""
+    for values, ports in (model.graph.input, graph.inputs), (model.graph.output, graph.outputs):
+        for value, port in zip(values, ports, strict=True):
+            names = [f"{port.name}_axis_{axis}" for axis in range(len(port.shape))]
+            names[:1] = ["batch"] if port in graph.inputs else names[:1]
+            shape = [names[axis] if size is None else size for axis, size in enumerate(port.shape)]
+            value.CopyFrom(
+                onnx.helper.make_tensor_value_info(port.name, value.type.tensor_type.elem_type, shape)
+            )

@@ -1,0 +1,45 @@
+"""The options of an export, checked before any work is done."""
+
+import numbers
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kseq.export.errors import ExportError
+
+QUANTIZATIONS = ("dynamic", "float16", "int8", "int16x8")
+
+
+@dataclass(frozen=True)
+class Options:
+    path: Path
+    streaming: bool = False
+    quantize: str | None = None
+    calibration: Any = None
+    target: str | None = None
+    length: int | None = None
+    example_inputs: Any = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        def refuse(name: str, accepted: str) -> ExportError:
+            return ExportError(f"`{name}` must be {accepted}. Received: {name}={getattr(self, name)!r}")
+
+        if self.streaming not in (True, False):
+            raise refuse("streaming", "True or False")
+        if self.quantize not in (None, *QUANTIZATIONS):
+            raise refuse("quantize", f"None or one of {QUANTIZATIONS}")
+        if self.target not in (None, "micro"):
+            raise refuse("target", 'None or "micro"')
+        if self.length is not None and not (_is(self.length, numbers.Integral) and self.length > 0):
+            raise refuse("length", "None or a positive integer")
+        if self.tolerance is not None and not (_is(self.tolerance, numbers.Real) and self.tolerance >= 0):
+            raise refuse("tolerance", "None or a number that is not negative")
+        if self.calibration is not None and self.quantize is None:
+            raise ExportError(
+                '`calibration` serves quantization. Pass `quantize="int8"` or "int16x8" with it.'
+            )
+
+
+def _is(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)

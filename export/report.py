@@ -1,0 +1,124 @@
+"""What an export produced."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+
+from kseq.export import flatbuffer
+from kseq.export.onnx_converter import nodes_of
+from kseq.export.options import Options
+from kseq.export.sessions import open_session
+from kseq.export.verification import Verdict
+from kseq.export.worker import isolated
+from kseq.ports import Port
+
+
+class Signature(NamedTuple):
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What can be read from a file alone. `size` is in bytes; `operators` counts each kind."""
+
+    path: Path
+    format: str
+    size: int
+    signature: Signature
+    operators: dict[str, int]
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def table(self, more: Sequence[tuple[str, Any]] = ()) -> str:
+        rows = [*self._rows(), *more]
+        width = max(len(label) for label, _ in rows)
+        lines = [f"  {label:{width}}  {value}" for label, value in rows]
+        return "\n".join([f"{self.path}: {self.format}, {self.size:,} bytes", *lines])
+
+    def _rows(self) -> list[tuple[str, Any]]:
+        operators = ", ".join(f"{name} x{count}" for name, count in self.operators.items())
+        return [
+            *(("input", port) for port in self.signature.inputs.values()),
+            *(("output", port) for port in self.signature.outputs.values()),
+            ("operators", operators),
+        ]
+
+
+@dataclass(frozen=True)
+class Report(Contents):
+    """A verified file. Errors are relative to the largest output.
+
+    Attributes:
+        max_error: The largest error that was held to `tolerance`.
+        drift: The error of the longest run, left to itself. In a chaotic model it grows though the file is right.
+        runs: The batch size and the length of each run.
+        details: What only some exports have, such as the arena's size. Each is an attribute too.
+    """
+
+    max_error: float
+    drift: float
+    tolerance: float
+    runs: Sequence[tuple[int, int]]
+    streaming: bool
+    quantize: str | None
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["details"][name]
+        except KeyError:
+            raise AttributeError(f"The report has no {name!r}.") from None
+
+    def _rows(self) -> list[tuple[str, Any]]:
+        runs = ", ".join(f"{batch} x {length}" for batch, length in self.runs)
+        return [
+            *super()._rows(),
+            *([("quantized", self.quantize)] if self.quantize else []),
+            *((label.replace("_", " "), value) for label, value in self.details.items()),
+            ("verified on", f"{runs} (batch x steps)"),
+            ("max error", f"{self.max_error:.2g} (tolerance {self.tolerance:g})"),
+            ("drift", f"{self.drift:.2g} over {max(length for _, length in self.runs)} steps"),
+        ]
+
+
+class Product(NamedTuple):
+    """A verified file that is yet to be written, and the files that go with it."""
+
+    content: bytes
+    report: Report
+    companions: Mapping[Path, bytes] = {}
+
+
+def describe(
+    content: bytes, options: Options, verdict: Verdict, details: Mapping[str, Any] | None = None
+) -> Report:
+    return Report(
+        **vars(isolated(contents_of, content, options.path)),
+        **verdict._asdict(),
+        streaming=options.streaming,
+        quantize=options.quantize,
+        details=details or {},
+    )
+
+
+def contents_of(content: bytes, path: Path) -> Contents:
+    session = open_session(content)
+    signature = Signature(
+        *({port.name: port for port in ports} for ports in (session.inputs, session.outputs))
+    )
+    if flatbuffer.is_tflite(content):
+        model = flatbuffer.read(content)
+        names = flatbuffer.operator_names(model)
+        kind, used = (
+            "TFLite",
+            [names[op.opcodeIndex] for graph in model.subgraphs for op in graph.operators or ()],
+        )
+    else:
+        kind, used = "ONNX", [node.op_type for node in nodes_of(onnx.load_from_string(content).graph)]
+    return Contents(path, kind, len(content), signature, dict(sorted(Counter(used).items())))
