@@ -4,6 +4,7 @@ import argparse
 import csv
 import functools
 import io
+import itertools
 import json
 import os
 import re
@@ -110,47 +111,64 @@ def read_pairs(path: Path) -> list[tuple[str, str]]:
 
 
 def parse_pairs(text: str, name: str) -> list[tuple[str, str]]:
-    """Two columns, split by tabs, semicolons, bars or commas; less titles, header and empty rows."""
-    # Sentences hold commas more often than the other three, so on a tie the comma loses.
-    rows = max(
-        (split_rows(text, separator) for separator in "\t;|,"),
-        key=lambda rows: sum(len(cells) > 1 for cells in rows.values()),
-    )
-    first = next((line for line, cells in rows.items() if len(cells) > 1), None)
-    if first is None:
-        raise InputError(f"{name} has no row with two columns. Separate them by a tab or a comma.")
+    """Two columns, less titles, header and empty rows. A header such as `text,label` picks two of many."""
+    rows = split_table(text)
+    wide = [line for line, cells in rows.items() if len(cells) > 1]
+    if not wide or 2 * len(wide) < len(rows):
+        raise InputError(f"{name} does not have two columns. Separate them by a tab or a comma.")
+    first, header = wide[0], {}
+    for line in wide[:2]:
+        named = [column for column, cell in rows[line].items() if COLUMN_NAMES.fullmatch(cell)]
+        if len(named) == 2:
+            first, header = line, rows[line]
+            break
     pairs = []
     for line, cells in rows.items():
-        if line < first:
+        if line < first or cells == header:
             continue
-        if len(cells) != 2:
+        # A cell under no heading is most likely the rest of a sentence that was split by mistake.
+        picked = [
+            cell for column, cell in cells.items() if not header or column in named or column > max(header)
+        ]
+        if len(picked) != 2:
             raise InputError(
-                f"{name}, line {line}: expected 2 columns, found {len(cells)}: {str(cells)[:200]}. "
-                "Keep two filled columns, and put quotes around a cell that holds the separator."
+                f"{name}, line {line}: expected 2 columns, found {len(picked)}: {str(picked)[:200]}. Keep "
+                "two filled columns, or head the two to use `text` and `label`, or `source` and `target`. "
+                "Put quotes around a cell that holds the separator."
             )
-        pairs.append((cells[0], cells[1]))
-    if all(COLUMN_NAMES.fullmatch(cell) for cell in pairs[0]):
-        pairs = [pair for pair in pairs if pair != pairs[0]]
+        pairs.append((picked[0], picked[1]))
     if not pairs:
         raise InputError(f"{name} has a header and no rows.")
-    return pairs
+    target_first = header and header[named[0]].lower().startswith(("target", "tgt", "translation", "output"))
+    return [(source, target) for target, source in pairs] if target_first else pairs
 
 
-def split_rows(text: str, separator: str) -> dict[int, list[str]]:
-    """The filled cells of each row that has any, by line number."""
-    if separator == "\t":
-        # Most tab-separated text is unquoted, and a CSV reader would join lines at a stray quote.
-        rows = {n: map(unquote, line.split("\t")) for n, line in enumerate(text.split("\n"), 1)}
-    else:
-        csv.field_size_limit(2**31 - 1)  # A stray quote can make the rest of the file one cell.
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = {reader.line_num: cells for cells in reader}  # noqa: B035 (it counts up)
-    # Tatoeba's newer files credit each pair in a third column.
-    filled = {
-        line: [cell.strip() for cell in cells if cell.strip() and not cell.startswith("CC-BY")]
-        for line, cells in rows.items()
-    }
-    return {line: cells for line, cells in filled.items() if cells}
+def split_table(text: str) -> dict[int, dict[int, str]]:
+    """The filled cells, by line and column, under the separator and quoting that give the most even rows."""
+    best, best_share = {}, 0.0
+    csv.field_size_limit(2**31 - 1)  # A stray quote can make the rest of the file one cell.
+    # Sentences hold commas and stray quotes, so these lose a tie.
+    for separator, quoting in itertools.product("\t;|,", (csv.QUOTE_NONE, csv.QUOTE_MINIMAL)):
+        reader = csv.reader(
+            io.StringIO(text), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
+        )
+        rows, widths = {}, Counter()
+        try:
+            for cells in reader:
+                cells = map(unquote, cells) if quoting == csv.QUOTE_NONE else cells
+                # Tatoeba's newer files credit each pair in a third column.
+                row = {n: c.strip() for n, c in enumerate(cells) if c.strip() and not c.startswith("CC-BY")}
+                if row:
+                    rows[reader.line_num] = row
+                    widths[len(row)] += 1
+        except csv.Error:
+            continue
+        share = max((count / len(rows) for width, count in widths.items() if width > 1), default=0.0)
+        if share > best_share:
+            best, best_share = rows, share
+        if share == 1:
+            break
+    return best
 
 
 def unquote(cell: str) -> str:

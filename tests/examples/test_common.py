@@ -22,6 +22,11 @@ COMMAS = '"Hello, Tom.","Salut, Tom !"\n"He said ""no"".",Il a dit « non ».\nW
         TABS.replace("Ç", "C\u0327").encode(),
         ("My sentences\n\nEnglish\tFRENCH\n" + TABS).encode(),
         COMMAS.encode(),
+        ("Target\tSource\n" + "".join(f"{b}\t{a}\n" for a, b in PAIRS)).encode(),
+        (
+            "\tsource\ttarget\tnote\n"
+            + "".join(f"{n}\t{a}\t{b}\t{'x' * n}\n" for n, (a, b) in enumerate(PAIRS))
+        ).encode(),
         ("source,target\n" + COMMAS + ",\n").encode(),
         'Hello, Tom.;Salut, Tom !\n"He said ""no"".";Il a dit « non ».\n"Well; yes";Ça, oui\n'.encode(),
     ],
@@ -35,12 +40,18 @@ def test_stray_quotes_and_rare_line_breaks_join_or_split_no_rows():
     assert common.parse_pairs('"a\t1\nb\x85c"\t0\n', "x") == [('"a', "1"), ('b\x85c"', "0")]
 
 
+def test_a_spreadsheet_cell_may_hold_tabs_and_line_breaks():
+    assert common.parse_pairs('"a\nb\tc"\t1\nd\t0\n', "x") == [("a\nb\tc", "1"), ("d", "0")]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "no row with two columns"),
+        (b"", "does not have two columns"),
+        (b'a\nb\n"c, d"\n', "does not have two columns"),
         (b"text,label\n", "a header and no rows"),
         (b"a,1\nb, c,0\n", "line 2: expected 2 columns, found 3"),
+        (b"text,label\na,1\nb, c,0\n", "line 3: expected 2 columns, found 3"),
         (b"a\t1\nb\t\n", "line 2: expected 2 columns, found 1"),
         ("a\t1\ncafé\t0\n".encode("cp1252"), "line 2: the text is not UTF-8"),
     ],
