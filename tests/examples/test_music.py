@@ -1,0 +1,84 @@
+import json
+
+import common
+import composer
+import keras
+import music
+import numpy as np
+import piano_roll
+import pytest
+from composer import AGAIN, FIRST_KEY, NEXT_STEP
+from piano_roll import Note
+
+TUNE = piano_roll.from_notes([Note(21, 0, 2), Note(25, 0, 1), Note(25, 1, 2), Note(30, 3, 4)])
+NOTHING = TUNE[:0]
+
+
+def random_chords(steps):
+    return [np.random.randint(50, 80, np.random.randint(5)).tolist() for _ in range(steps)]
+
+
+def test_tokens():
+    low, high = FIRST_KEY, FIRST_KEY + 4
+    expected = [low, high, NEXT_STEP, low, high, AGAIN, NEXT_STEP, NEXT_STEP, FIRST_KEY + 9, NEXT_STEP]
+    assert composer.to_tokens(TUNE).tolist() == expected
+
+
+@pytest.mark.parametrize("given", [0, 1])
+def test_composing_reads_what_training_does(given):
+    inputs, targets = music.composer_example(TUNE)
+    read = []
+
+    def run(tokens):
+        read.extend(tokens[0])
+        return 100 * np.eye(composer.CHOICES)[targets[len(read) - 1]][None, None]
+
+    np.testing.assert_array_equal(composer.compose(run, TUNE[:given], 4 - given, 1.0, 0), TUNE[given:])
+    assert read == inputs.tolist()
+
+
+def test_temperature_scales_the_odds():
+    logits = np.full((1, 1, composer.CHOICES), -np.inf)
+    logits[0, 0, [NEXT_STEP, FIRST_KEY]] = np.log([1, 2])
+    roll = composer.compose(lambda _: logits, NOTHING, 3000, 0.5, 0)
+    assert roll[:, 0].mean() == pytest.approx(0.8, abs=0.025)
+
+
+def test_the_baseline_is_witten_bell():
+    silence = np.zeros((3, piano_roll.KEYS), np.uint8)
+    expected = -np.log((3 + 1 / composer.CHOICES) / 4)
+    assert composer.ngram_loss([silence], [silence], order=1) == pytest.approx(expected)
+
+
+def test_full_run_scores_every_step_and_continues_an_opening(run_example, data_folder, tmp_path):
+    splits = {name: [random_chords(9), random_chords(14)] for name in ("train", "valid", "test")}
+    (data_folder / "jsb-chorales").mkdir()
+    (data_folder / music.CHORALES[0]).write_text(json.dumps(splits))
+    result = run_example("music", "--beats", 4)
+
+    model, total = keras.saving.load_model(result.out / "independent_keys.keras"), 0.0
+    for keys in map(piano_roll.from_chords, splits["test"]):
+        inputs = np.zeros((1, len(keys), 89), np.float32)
+        inputs[0, 0, 88], inputs[0, 1:, :88] = 1, keys[:-1]
+        logits = np.asarray(model(inputs))[0]
+        total += np.logaddexp(0, np.where(keys, -logits, logits)).sum()
+    assert result.metrics["test_nll"] == pytest.approx(total / 23, rel=1e-4)
+    assert {"learning_curve.png", "piece.png", "piece.wav"} <= {path.name for path in result.out.iterdir()}
+
+    opening = piano_roll.from_chords([[62, 66], [64, 73], [69]])
+    piano_roll.write_midi(tmp_path / "opening.mid", opening, 1, 80)
+    run_example("music", "--model", result.out, "--opening", tmp_path / "opening.mid", "--beats", 5)
+    piece = piano_roll.read_midi(result.out / "piece.mid", 1)
+    np.testing.assert_array_equal(piece[:3], opening)
+    assert 3 < len(piece) <= 8
+
+
+def test_a_midi_folder_is_split_by_piece(run_example, tmp_path):
+    for index in range(12):
+        piano_roll.write_midi(tmp_path / f"{index}.mid", piano_roll.from_chords([[60 + index]]), 1, 80)
+    options = type("Options", (), {"data": tmp_path, "steps_per_beat": 4})
+    splits, steps_per_beat = music.load_pieces(options)
+    assert steps_per_beat == 4 and list(map(len, splits)) == [10, 1, 1]
+    assert len({roll.tobytes() for split in splits for roll in split}) == 12
+    with pytest.raises(common.InputError, match="at least 3 different MIDI files"):
+        run_example("music", "--data", tmp_path / "0.mid")
