@@ -10,6 +10,7 @@ from kseq.engine import plain
 from kseq.engine.backend import backend
 from kseq.engine.job import Execution, Job, Operands, Result
 from kseq.engine.probe import probe
+from kseq.engine.recompute import with_segment_mask
 
 Runner = Callable[[Job, Operands], Result]
 
@@ -49,7 +50,7 @@ def run_all(jobs: Sequence[Job], operands: Sequence[Operands]) -> list[tuple[Res
         return [(runner(job, given), None) for job, given in zip(jobs, operands, strict=True)]
     reasons = [_needs_plain_loop(job) for job in jobs]
     if not any(reasons):
-        return backend().run_all(jobs, operands, _requested_path())
+        return backend().run_all(jobs, list(map(with_segment_mask, jobs, operands)), _requested_path())
     return [
         (plain.run(job, given), Execution("plain", reason)) if reason else run_all([job], [given])[0]
         for job, given, reason in zip(jobs, operands, reasons, strict=True)

@@ -13,6 +13,13 @@ from kseq.engine.passes import Passes, at_tensors, tensors_of, with_tensors
 SEGMENT = 256  # Steps
 
 
+def with_segment_mask(job: Job, operands: Operands) -> Operands:
+    """The last segment is padded, so a job that recomputes has a mask from the start."""
+    if not job.recompute or operands.mask is not None:
+        return operands
+    return operands._replace(mask=ops.ones(ops.shape(operands.x)[:2], "bool"))
+
+
 class Recomputed:
     def __init__(self, passes: Passes, job: Job) -> None:
         self._passes, self._job = passes, job
@@ -33,8 +40,7 @@ class Recomputed:
     def backward(self, operands: Operands, saved: Any, d_result: Result, wanted: Operands) -> Operands:
         if _is_short(operands):
             return self._passes.backward(operands, saved, d_result, wanted)
-        # Each segment has a mask, whether the whole has one or not.
-        wanted_of_part = wanted._replace(state=(True,) * len(operands.state), mask=False)
+        wanted_of_part = wanted._replace(state=(True,) * len(operands.state))
         # The gradients that add up over the segments.
         summed = map_tensors(lambda tensor, want: tensor if want else None, operands, wanted)._replace(
             x=None, state=None
@@ -79,8 +85,7 @@ def _cutter(index: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _segment(operands: Operands, index: Tensor, state: Any) -> Operands:
-    mask = ops.ones(ops.shape(operands.x)[:2], "bool") if operands.mask is None else operands.mask
-    x, mask, noise = map_tensors(_cutter(index), (operands.x, mask, operands.noise))
+    x, mask, noise = map_tensors(_cutter(index), (operands.x, operands.mask, operands.noise))
     return operands._replace(x=x, mask=mask, noise=noise, state=state)
 
 

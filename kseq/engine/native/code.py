@@ -34,6 +34,7 @@ class Int:
     __mul__ = __rmul__ = _arithmetic("mul")
     __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", swapped=True)
     __floordiv__, __rfloordiv__ = _arithmetic("udiv"), _arithmetic("udiv", swapped=True)
+    __and__, __rlshift__ = _arithmetic("and_"), _arithmetic("shl", swapped=True)
     __mod__ = _arithmetic("urem")
     __lt__, __gt__ = _comparison("<"), _comparison(">")
     equals, differs = _comparison("=="), _comparison("!=")
@@ -120,6 +121,10 @@ class Code:
     def when(self, condition: ir.Value) -> contextlib.AbstractContextManager[Any]:
         return self.builder.if_then(condition)
 
+    def either(self, condition: ir.Value) -> contextlib.AbstractContextManager[Any]:
+        """Gives two blocks: for when `condition` holds, and for when it does not."""
+        return self.builder.if_else(condition)
+
     @contextlib.contextmanager
     def loop(self, start: Number, stop: Number, step: Number = 1) -> Iterator[Int]:
         builder, index = self.builder, self.variable(start)
@@ -151,6 +156,12 @@ class Words:
 
     def __getitem__(self, index: Number) -> Int:
         return self.address.code.load(self.address + index * WORD)
+
+    def atomic(self, operation: str, index: int, value: int) -> Int:
+        """Applies "add" or "xchg" to one integer, in one step as all threads see it, and gives its old value."""
+        code = self.address.code
+        pointer = code.pointer(self.address + index * WORD, I64)
+        return Int(code, code.builder.atomic_rmw(operation, pointer, I64(value), "acq_rel"))
 
     def __setitem__(self, index: Number, value: Number) -> None:
         code = self.address.code

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from kseq.engine.native.code import FLOAT, I32, I64, WORD, Code, Int, Words, c_function, ceil_divide
+from kseq.engine.native.code import FLOAT, I64, Code, Int, ceil_divide
 from kseq.engine.native.target import Library, Target
+from kseq.engine.native.threads import write_parallel
 from kseq.engine.native.vectors import Vectors
 
 # A product is summed this many terms at a time, so that its block of the right-hand side stays in L1.
@@ -14,7 +15,7 @@ DEPTH = 128
 
 
 class Runtime(NamedTuple):
-    """Addresses of functions. Each is described where it is written, below."""
+    """Addresses of functions. Each is described where it is written."""
 
     multiply: int
     pack: int
@@ -29,7 +30,7 @@ def runtime(target: Target) -> Runtime:
     _write_multiply(module, target)
     _write_pack(module, target)
     _write_pack_transposed(module, target)
-    _write_parallel(module)
+    write_parallel(module)
     library = Library(module, target)
     return Runtime._make([*(library.address(name) for name in Runtime._fields[:-1]), library])
 
@@ -133,37 +134,4 @@ def _write_pack_transposed(module: ir.Module, target: Target) -> None:
                 vectors.store(
                     packed + (i * FLOAT // panel * columns + k + r) * panel + i * FLOAT % panel, value
                 )
-    code.finish()
-
-
-def _write_parallel(module: ir.Module) -> None:
-    """Calls function(argument, task) for each of `tasks` tasks, on as many threads.
-
-    Threads claim tasks as they come free, so one that starts late, or cannot start, holds nothing up.
-    """
-    work = Code(module, "work", 1)
-    shared = Words(work.args[0])
-    with work.loop(0, shared[2]):
-        claimed = work.builder.atomic_rmw(
-            "add", work.pointer(shared.address + 3 * WORD, I64), I64(1), "acq_rel"
-        )
-        task = Int(work, claimed)
-        with work.when(task < shared[2]):
-            work.call(shared[0], shared[1], task)
-    work.finish()
-
-    code = Code(module, "parallel", 3)
-    tasks = code.args[2]
-    shared, threads, started = code.array(4), code.array(tasks), code.variable(0)
-    for index, value in enumerate((*code.args, 0)):
-        shared[index] = value
-    with code.loop(1, tasks):
-        handle = threads.address + started.get() * WORD
-        error = code.call(
-            c_function("pthread_create"), handle, 0, code.address_of(work), shared.address, result=I32
-        )
-        started.add(code.choose(error.equals(0), 1, 0))
-    code.call(code.address_of(work), shared.address)
-    with code.loop(0, started.get()) as index:
-        code.call(c_function("pthread_join"), threads[index], 0)
     code.finish()

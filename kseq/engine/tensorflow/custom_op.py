@@ -6,6 +6,7 @@ TensorFlow then calls machine code with its own tensors: nothing is copied, and 
 import ctypes
 import functools
 import math
+import secrets
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,8 +28,8 @@ _NAME = "KseqKernel"
 _INVALID_ARGUMENT = 3
 _FRAMEWORK = sorted(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework*"))
 
-# An operation names its kernel by its place in this list. No address ever comes from a graph.
-_kernels: list["_Entry"] = []
+# An operation names its kernel by a random key, so a graph from another process finds none, not a wrong one.
+_kernels: dict[int, "_Entry"] = {}
 _numbers: dict[tuple[Plan, targets.Target, int], int] = {}
 _lock = threading.Lock()
 
@@ -42,12 +43,17 @@ def call(plan: Plan, threads: int, inputs: Sequence[Tensor]) -> list[Tensor]:
     with _lock:
         _register()
         if key not in _numbers:
-            _numbers[key] = len(_kernels)
-            _kernels.append(_Entry(*key))
+            _numbers[key] = secrets.randbits(62)
+            _kernels[_numbers[key]] = _Entry(*key)
     number, count = _numbers[key], len(plan.outputs) + 1  # The last output is the workspace.
     if tf.executing_eagerly():
         attributes = "T", [tensor.dtype.as_datatype_enum for tensor in inputs], "N", count, "kernel", number
         return execute.execute(_NAME.encode(), count, list(inputs), attributes, context.context())[:-1]
+    if hasattr(graph := tf.compat.v1.get_default_graph(), "mark_as_unsaveable"):
+        graph.mark_as_unsaveable(
+            "This function was traced with kseq's native kernel, which exists only in this process. "
+            'Use `model.export(path)`, or trace it within `with kseq.use_path("plain"):`.'
+        )
     outputs = op_def_library.apply_op(_NAME, inputs=inputs, N=count, kernel=number)[:-1]
     batch, steps = inputs[0].shape[:2]
     for output, port in zip(outputs, plan.outputs, strict=True):

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 import tensorflow as tf
-from tensorflow.python.ops import control_flow_util
-from tensorflow.python.saved_model import save_context
 
 from kseq.engine import plain
-from kseq.engine.job import Execution, Job, Operands, Result, map_tensors, settings_of
+from kseq.engine.job import Execution, Job, Operands, Result, map_tensors
 from kseq.engine.passes import Passes, tensors_of
 from kseq.engine.recompute import Recomputed
 from kseq.engine.tensorflow import custom_op, differentiable, translate, xla
 from kseq.engine.tensorflow.native import NativePasses
+from kseq.engine.tensorflow.primitives import inside_xla
+from kseq.engine.tensorflow.saving import tracing_for_a_file
 
 
 def run_all(
@@ -31,7 +31,7 @@ def _run(job: Job, operands: Operands, execution: Execution) -> Result:
         return plain.run(job, operands)
     passes: Passes
     if execution.path == "native":
-        traced = _traced(job, operands)
+        traced = translate.traced(job, operands)
         assert traced.program and traced.derive
         passes = NativePasses(job, traced.program, traced.derive)
     else:
@@ -40,14 +40,14 @@ def _run(job: Job, operands: Operands, execution: Execution) -> Result:
 
 
 def _choose(job: Job, operands: Operands, requested: str) -> Execution:
-    if save_context.in_save_context():
-        return Execution("plain", "a SavedModel must run without kseq")
-    traced = _traced(job, operands)
+    if tracing_for_a_file():
+        return Execution("plain", "an exported graph must run without kseq")
+    traced = translate.traced(job, operands)
     if not traced.self_contained:
         return Execution("plain", traced.reason)
     obstacles = {
         "it was asked for": requested == "xla",
-        "the model is compiled with XLA": not tf.executing_eagerly() and _inside_xla(),
+        "the model is compiled with XLA": inside_xla(),
         "the layer runs on an accelerator": _on_accelerator(operands.x),
         "the native kernel is float32 only": any(
             t.dtype not in (tf.float32, tf.bool) for t in tensors_of(operands)
@@ -56,30 +56,14 @@ def _choose(job: Job, operands: Operands, requested: str) -> Execution:
         traced.reason: traced.program is None,
     }
     reason = next((reason for reason, applies in obstacles.items() if applies), None)
-    return Execution("xla", reason) if reason else Execution("native", "the default on a CPU")
-
-
-def _inside_xla() -> bool:
-    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+    if reason is None:
+        return Execution("native", "the default on a CPU")
+    if refusal := xla.refusal(job, operands):
+        return Execution("plain", f"{reason}, and {refusal}")
+    return Execution("xla", reason)
 
 
 def _on_accelerator(x: tf.Tensor) -> bool:
     if all(device.device_type == "CPU" for device in tf.config.list_logical_devices()):
         return False
     return tf.DeviceSpec.from_string(tf.identity(x).device).device_type != "CPU"
-
-
-def _traced(job: Job, operands: Operands) -> translate.Traced:
-    """A program depends on the cell's settings, on which operands exist, and on the constants' shapes."""
-    present = str(map_tensors(lambda _: 1, operands))
-    shapes = tuple(tuple(constant.shape[1:]) for constant in operands.constants)
-    settings = settings_of(job.cell)
-    known_for, programs = job.cell.compiled.get("programs", (None, {}))
-    if known_for != settings:
-        programs = {}
-        job.cell.compiled["programs"] = settings, programs
-    # Only whether a constant is (batch, width) matters, so other shapes need not each be traced.
-    key = job.training, present, tuple(shape if len(shape) == 1 else None for shape in shapes)
-    if key not in programs:
-        programs[key] = translate.trace(job, operands)
-    return programs[key]

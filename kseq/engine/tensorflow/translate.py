@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kseq.arguments import Tensor
-from kseq.engine.job import Job, Operands
+from kseq.engine.job import Job, Operands, map_tensors, settings_of
 from kseq.engine.passes import tensors_of, with_tensors
 from kseq.engine.program import Node, Program, Unsupported, assemble, composites, nodes
 from kseq.engine.program.composites import less, select
@@ -83,7 +83,23 @@ class Traced(NamedTuple):
     self_contained: bool  # Whether the step reads nothing but what the engine gives it
 
 
-def trace(job: Job, operands: Operands) -> Traced:
+def traced(job: Job, operands: Operands) -> Traced:
+    """A program depends on the cell's settings, on which operands exist, and on the constants' shapes."""
+    present = str(map_tensors(lambda _: 1, operands))
+    shapes = tuple(tuple(constant.shape[1:]) for constant in operands.constants)
+    settings = settings_of(job.cell)
+    known_for, programs = job.cell.compiled.get("programs", (None, {}))
+    if known_for != settings:
+        programs = {}
+        job.cell.compiled["programs"] = settings, programs
+    # Only whether a constant is (batch, width) matters, so other shapes need not each be traced.
+    key = job.training, present, tuple(shape if len(shape) == 1 else None for shape in shapes)
+    if key not in programs:
+        programs[key] = _trace(job, operands)
+    return programs[key]
+
+
+def _trace(job: Job, operands: Operands) -> Traced:
     specs = step_shapes(job, operands, lambda shape, dtype: tf.TensorSpec(shape, dtype))
     structures: list[Any] = []
 
