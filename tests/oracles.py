@@ -96,14 +96,16 @@ def lstm(cell, w, x, state, constants):
 
 
 def layer_norm_lstm(cell, w, x, state, constants):
-    def norm(row, z):
-        gain, shift = w.of(cell.gain)[row], w.of(cell.shift)[row]
-        return torch.nn.functional.layer_norm(z, (cell.units,), gain, shift, cell.epsilon)
+    def norm(z, gain, shift=None):
+        return torch.nn.functional.layer_norm(z, z.shape[1:], w.of(gain), shift, cell.epsilon)
 
     (a, c), (sigma, tanh) = state, activations(cell)
-    u, f, o, candidate = (norm(row, w.affine(cell, name, a, x)) for row, name in enumerate("ufoc"))
+    from_state = torch.cat([a @ w.gates(cell)[f"W_{name}"][:, : cell.units].T for name in "ufoc"], 1)
+    from_input = torch.cat([w.affine(cell, name, torch.zeros_like(a), x) for name in "ufoc"], 1)
+    total = norm(from_state, cell.recurrent_gain) + norm(from_input, cell.input_gain) + w.of(cell.shift)
+    u, f, o, candidate = total.chunk(4, 1)
     c = sigma(f) * c + sigma(u) * tanh(candidate)
-    return [sigma(o) * tanh(norm(4, c)), c]
+    return [sigma(o) * tanh(norm(c, cell.memory_gain, w.of(cell.memory_shift))), c]
 
 
 def peephole_lstm(cell, w, x, state, constants):

@@ -26,7 +26,7 @@ class LeakySkipCell(kseq.Cell):
 
     gates = ("a", "g")
     state_names = ("hidden", "summary")
-    state_sizes = {"summary": 2}  # noqa: RUF012
+    state_sizes = {"summary": 2}
 
     def build(self, input_shape):
         self.leak = self.add_weight(name="leak", shape=(self.units,), initializer="zeros")

@@ -10,6 +10,7 @@ from kseq.cells.peephole_lstm import PeepholeLSTMCell
 from kseq.cells.projected_lstm import ProjectedLSTMCell
 from kseq.cells.simple_rnn import SimpleRNNCell
 from kseq.cells.simplified_gru import SimplifiedGRUCell
+from kseq.cells.wrapper import Wrapper
 from kseq.cells.zoneout import Zoneout
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "ProjectedLSTMCell",
     "SimpleRNNCell",
     "SimplifiedGRUCell",
+    "Wrapper",
     "Zoneout",
 ]

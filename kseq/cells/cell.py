@@ -1,6 +1,7 @@
 """The base class of every cell."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +11,18 @@ from keras import ops
 
 from kseq import arguments
 from kseq.arguments import Shape, Tensor
-from kseq.cells import products
+from kseq.cells import precision, products
 from kseq.cells.gate import Gate, Layout, RunningGate, SurveyingGate
 from kseq.cells.store import GateStore, GateWeights
 
 State = tuple[Tensor, ...]
 
 _SURVEY_ROWS = 3
+_KERAS_WEIGHTS = (
+    "Keras's recurrent layers order and define their gates differently, so their weights do not load into "
+    "kseq's: copy such a layer or model with `kseq.from_keras`."
+)
+_ENGINE_NAMES = {"layout", "fused_weights", "own_weights", "compiled", "input_halves", "make_gate"}
 
 
 class Dropout(NamedTuple):
@@ -36,22 +42,34 @@ class _Progress:
         self.compiled: dict[Any, Any] = {}
 
 
+@functools.cache
+def option_names(cell_class: type) -> frozenset[str]:
+    """The names of the constructor arguments of a cell's class, and of the cells that it derives from."""
+    bases = [base for base in cell_class.__mro__ if issubclass(base, Cell)]
+    specs = [inspect.getfullargspec(base.__init__) for base in bases]
+    return frozenset(name for spec in specs for name in (*spec.args[1:], *spec.kwonlyargs))
+
+
 def _then_make_gates(build: Callable[..., None]) -> Callable[..., None]:
     """`step` can run only once the outermost `build` has made all of the cell's own weights."""
 
     @functools.wraps(build)
     def wrapped(self: "Cell", *args: Any, **kwargs: Any) -> None:
-        if self.built:
+        features = self._features(*args, *kwargs.values())
+        if self.built and not self._progress.depth:
             return
-        self.input_dim = self._features(*args, *kwargs.values())
+        self.input_dim = features
+        self._set_precision_of_parts()
         self._progress.depth += 1
         try:
-            build(self, *args, **kwargs)
+            with precision.default_policy(self.state_dtype):
+                build(self, *args, **kwargs)
         finally:
             self._progress.depth -= 1
         if not self._progress.depth:
             self._gate_store()
 
+    wrapped.makes_gates = True  # type: ignore[attr-defined]
     return wrapped
 
 
@@ -71,17 +89,23 @@ class Cell(arguments.SavesArguments):
     The first state is the output. States are `units` wide, unless `state_sizes` maps a name to another
     width. A cell may own more weights and sub-layers, which it makes in `build`.
 
-    The arguments mean what they do in Keras's cells. `gate_bias_initializers` maps a gate's name to an
-    initializer that takes the place of `bias_initializer` for that gate.
+    The arguments that Keras's cells have mean the same here. Beyond those:
+
+    Args:
+        gate_bias_initializers: Maps a gate's name to an initializer that replaces `bias_initializer` there.
+        chrono: The longest gap, in steps, that the state should bridge. The biases of the `retention_gates`
+            start so that units forget over times spread from 1 step to that (Tallec and Ollivier, 2018).
     """
 
     gates: Sequence[str] = ()
     state_names: Sequence[str] = ("hidden",)
     state_sizes: Mapping[str, int] = {}
+    # For `chrono`: 1 for a sigmoid gate that keeps the state when open, -1 for one that overwrites it.
+    retention_gates: Mapping[str, int] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "build" in vars(cls):
+        if not hasattr(cls.build, "makes_gates"):
             cls.build = _then_make_gates(cls.build)  # type: ignore[method-assign]
 
     def __init__(
@@ -93,6 +117,7 @@ class Cell(arguments.SavesArguments):
         recurrent_initializer: Any = "orthogonal",
         bias_initializer: Any = "zeros",
         gate_bias_initializers: Mapping[str, Any] | None = None,
+        chrono: int | None = None,
         kernel_regularizer: Any = None,
         recurrent_regularizer: Any = None,
         bias_regularizer: Any = None,
@@ -114,6 +139,7 @@ class Cell(arguments.SavesArguments):
         self.gate_bias_initializers = {
             gate: keras.initializers.get(value) for gate, value in (gate_bias_initializers or {}).items()
         }
+        self.chrono = None if chrono is None else arguments.positive_integer("chrono", chrono)
         self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
         self.recurrent_regularizer = keras.regularizers.get(recurrent_regularizer)
         self.bias_regularizer = keras.regularizers.get(bias_regularizer)
@@ -128,6 +154,17 @@ class Cell(arguments.SavesArguments):
         # The layer sets these before it builds the cell: the shape of each constant.
         self.constant_shapes: Sequence[Shape] = ()
 
+    def constructor_arguments(self) -> dict[str, Any]:
+        given = super().constructor_arguments()
+        if not type(self).__init__.__module__.startswith("kseq."):
+            return given  # A user's constructor may fix some options, or keep them in another form.
+        return given | {name: getattr(self, name) for name in sorted(option_names(type(self)))}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _ENGINE_NAMES:
+            raise AttributeError(f"kseq.Cell uses the name {name!r} itself. Give the attribute another.")
+        super().__setattr__(name, value)
+
     def step(self, gate: Gate, state: State) -> State:
         """The next state, from the previous one. It must be pure: the backward pass replays it."""
         raise NotImplementedError(f"{type(self).__name__} must define `step(self, gate, state)`.")
@@ -141,7 +178,18 @@ class Cell(arguments.SavesArguments):
     @property
     def state_dtype(self) -> str:
         """The dtype of the state and of all that `step` computes: never narrower than float32."""
-        return "float64" if self.compute_dtype == "float64" else "float32"
+        return precision.state_dtype(self.compute_dtype)
+
+    def bias_starts(self) -> dict[str, Callable[..., Tensor]]:
+        """The initializers of the gates whose biases do not start from `bias_initializer`."""
+        if self.chrono is None:
+            return dict(self.gate_bias_initializers)
+        # With a bias of log(t), a sigmoid lets 1 / (1 + t) of the state go at each step.
+        times = keras.initializers.RandomUniform(1, max(self.chrono - 1, 1), self.seed)
+        return {
+            gate: lambda shape, dtype, sign=sign: sign * ops.log(times(shape, dtype=dtype))
+            for gate, sign in self.retention_gates.items()
+        } | dict(self.gate_bias_initializers)
 
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
         return super().add_weight(*args, **{"dtype": self.state_dtype, "autocast": False, **kwargs})
@@ -162,22 +210,52 @@ class Cell(arguments.SavesArguments):
                 f"{type(self).__name__} takes one frame of shape (batch, features), with a known number of "
                 f"features. Received shape {tuple(input_shape)}."
             )
+        if self.built and input_shape[1] != self.input_dim:
+            raise ValueError(
+                f"The cell {self.name!r} was built for {self.input_dim} features a step. Received "
+                f"{input_shape[1]} features."
+            )
         return input_shape[1]
+
+    def _set_precision_of_parts(self) -> None:
+        for layer in self._flatten_layers(include_self=False):
+            if not isinstance(layer, Cell):
+                precision.compute_in(layer, self.state_dtype)
+
+    def _check_declarations(self) -> None:
+        owner = type(self).__name__
+        for attribute, names in ("gates", self.gates), ("state_names", self.state_names):
+            if (isinstance(names, str) and len(names) > 1) or len(set(names)) != len(names):
+                raise ValueError(
+                    f"{owner}.{attribute} must be a tuple of distinct names. Received: {names!r}"
+                )
+        for attribute, names in (
+            ("state_sizes", self.state_names),
+            ("gate_bias_initializers", self.gates),
+            ("retention_gates", self.gates),
+        ):
+            if unknown := set(getattr(self, attribute)) - set(names):
+                raise ValueError(
+                    f"`{attribute}` names {sorted(unknown)}, but {owner} has only {tuple(names)}."
+                )
+        if self.chrono is not None and not (self.retention_gates and self.use_bias):
+            raise ValueError(
+                f"`chrono` sets the biases of the gates that keep the state, and this {owner} has none. "
+                "It needs `use_bias=True` and a cell that declares `retention_gates`, such as a GRU or LSTM."
+            )
 
     def _gate_store(self) -> GateStore:
         progress = self._progress
         if progress.store is None:
             if self.input_dim is None:
                 raise ValueError(f"The cell {self.name!r} has no weights yet. Call or build its layer first.")
-            if unknown := set(self.gate_bias_initializers) - set(self.gates):
-                raise ValueError(
-                    f"`gate_bias_initializers` names {sorted(unknown)}; the gates are {self.gates}."
-                )
-            for layer in self._flatten_layers(include_self=False):
-                if not isinstance(layer, Cell) and layer.compute_dtype != self.state_dtype:
-                    layer.dtype_policy = self.state_dtype
+            self._check_declarations()
+            self.share_freezing()
+            self._set_precision_of_parts()
             progress.layouts = {training: self._survey(training) for training in (False, True)}
             progress.store = self._make_store(list(progress.layouts.values()))
+            for weight in self.weights:
+                weight._autocast = False  # Or Keras would narrow it inside a mixed-precision layer.
         return progress.store
 
     def _make_store(self, layouts: Sequence[Layout]) -> GateStore:
@@ -225,6 +303,12 @@ class Cell(arguments.SavesArguments):
         refuse_keras_weights(self, weights)
         super().set_weights(weights)
 
+    def load_own_variables(self, store: Mapping[str, Any]) -> None:
+        try:
+            super().load_own_variables(store)
+        except ValueError as error:
+            raise ValueError(f"{error}\n{_KERAS_WEIGHTS}") from error
+
     # For the engine and the exporters.
 
     def layout(self, training: bool) -> Layout:
@@ -263,12 +347,14 @@ class Cell(arguments.SavesArguments):
     def _uniform(self, shape: Sequence[Tensor]) -> Tensor:
         return keras.random.uniform(shape, dtype=self.state_dtype, seed=self.seed_generator)
 
-    def project(self, x: Tensor, weights: GateWeights, dropout: Tensor | None = None) -> Tensor | None:
+    def input_halves(self, x: Tensor, weights: GateWeights, dropout: Tensor | None = None) -> Tensor | None:
         """The input halves of all gates, side by side, for any leading axes of `x`."""
         if weights.kernel is None:
             return None
         total = products.matmul(x if dropout is None else x * dropout, weights.kernel, self.compute_dtype)
         return total if weights.bias is None else total + weights.bias
+
+    project = input_halves
 
     def make_gate(
         self,
@@ -284,7 +370,7 @@ class Cell(arguments.SavesArguments):
     ) -> RunningGate:
         """The gate for one step, given each gate's input half.
 
-        `multiply(group, operand)`, if given, replaces the recurrent products. Its operand has had its dropout.
+        `multiply(group, operand)`, if given, replaces the recurrent products. It comes after dropout.
         """
         layout = self.layout(training)
 
@@ -309,20 +395,35 @@ class Cell(arguments.SavesArguments):
         return self.state_size[0]
 
     def get_initial_state(self, batch_size: Tensor = None) -> list[Tensor]:
-        return [ops.zeros((batch_size, width), self.compute_dtype) for width in self.state_size]
+        return [ops.zeros((batch_size, width), self.state_dtype) for width in self.state_size]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.built and kwargs.get("constants") is not None:  # Keras shows `build` the input alone.
+            self.constant_shapes = tuple(tuple(c.shape) for c in keras.tree.flatten(kwargs["constants"]))
+        return super().__call__(*args, **kwargs)
 
     def call(
         self, inputs: Tensor, states: Any, training: bool = False, constants: Sequence[Tensor] | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """One step: the output and the new states. On its own, a cell draws new dropout masks each step."""
         training, states = bool(training), keras.tree.flatten(states)
+        self._features(inputs.shape)
+        if len(states) != len(self.state_names):
+            raise ValueError(
+                f"The cell {self.name!r} has the states {tuple(self.state_names)}, but `states` has "
+                f"{len(states)} tensor(s). Start from `cell.get_initial_state(batch_size)`."
+            )
         x, batch = ops.cast(inputs, self.state_dtype), ops.shape(inputs)[0]
         weights, dropout = self.fused_weights(training), self.draw_dropout(batch, training)
         gate = self.make_gate(
             weights,
-            products.by_gate(self.layout(training).inputs, self.project(x, weights, dropout.input)),
+            products.by_gate(self.layout(training).inputs, self.input_halves(x, weights, dropout.input)),
             x=x,
-            constants=[ops.cast(constant, self.state_dtype) for constant in constants or ()],
+            constants=[
+                ops.cast(constant, self.state_dtype)
+                for constant in keras.tree.flatten(constants)
+                if constant is not None
+            ],
             noise=self.draw_noise((batch,), training),
             dropout=dropout.operands,
             training=training,
@@ -335,7 +436,5 @@ class Cell(arguments.SavesArguments):
 def refuse_keras_weights(layer: keras.layers.Layer, weights: Sequence[Any]) -> None:
     expected, given = [tuple(w.shape) for w in layer.weights], [tuple(np.shape(w)) for w in weights]
     if given != expected:
-        raise ValueError(
-            f"{layer.name!r} has weights of shapes {expected}. Received shapes {given}. Keras's recurrent layers "
-            "order and define their gates differently: copy one with `kseq.from_keras(layer)`."
-        )
+        found = f"has weights of shapes {expected}" if layer.built else "has no weights until it is built"
+        raise ValueError(f"{layer.name!r} {found}. Received shapes {given}. {_KERAS_WEIGHTS}")

@@ -1,8 +1,9 @@
 """The `gate` that a cell's `step` is given, and the layout learned from one run of `step`."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras import ops
 
@@ -26,6 +27,7 @@ class Layout:
     recurrent_biases: tuple[str, ...]
     noise: tuple[tuple[str, int], ...]  # Names and widths.
     reads_x: bool
+    summed: tuple[str, ...]  # Gates used once, through `gate(...)`: only the sum of their halves matters.
 
 
 class Gate:
@@ -105,16 +107,30 @@ class RunningGate(Gate):
         return value
 
 
+class _Constants(tuple):
+    """Says what is wrong when `step` reads constants that the layer was not given."""
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, int) and not -len(self) <= index < len(self):
+            raise ValueError(
+                f"`step` reads `gate.constants[{index}]`, but the layer was given {len(self)} constant(s). "
+                "Call it as `layer(x, constants=[...])`."
+            )
+        return super().__getitem__(index)
+
+
 class SurveyingGate(Gate):
     """Stands in for the gates before they have weights, and notes how `step` uses them."""
 
     def __init__(
         self, gates: Sequence[str], units: int, x: Tensor, constants: Sequence[Tensor], training: bool
     ) -> None:
-        self.constants, self.training = tuple(constants), training
+        self.constants, self.training = _Constants(constants), training
         self._gates, self._units, self._x = tuple(gates), units, x
         self._reads_x = False
         self._inputs: set[str] = set()
+        self._sums: set[str] = set()
+        self._halves: Counter[str] = Counter()
         self._biases: set[str] = set()
         self._operands: list[tuple[Tensor, set[str]]] = []
         self._calls: list[int] = []
@@ -125,12 +141,22 @@ class SurveyingGate(Gate):
         self._reads_x = True
         return self._x
 
+    def __call__(self, name: str, a: Tensor, activation: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        if not (activation is None or callable(activation)):
+            raise ValueError(
+                f"The activation of the gate {name!r} must be a function, such as `keras.ops.tanh`. "
+                f"Received: {activation!r}"
+            )
+        self._sums.add(name)
+        return super().__call__(name, a, activation)
+
     def input(self, name: str) -> Tensor:
         self._inputs.add(self._known(name))
+        self._halves[name] += 1
         return self._placeholder(self._units)
 
     def recurrent(self, name: str, a: Tensor, bias: bool = False) -> Tensor:
-        self._known(name)
+        self._halves[self._known(name)] += 1
         if len(getattr(a, "shape", ())) != 2:
             received = f"shape {tuple(a.shape)}" if hasattr(a, "shape") else f"a {type(a).__name__}"
             raise ValueError(
@@ -163,6 +189,7 @@ class SurveyingGate(Gate):
             recurrent_biases=self._ordered(self._biases),
             noise=tuple(self._noise.items()),
             reads_x=self._reads_x,
+            summed=self._ordered({name for name in self._sums if self._halves[name] == 2}),
         )
 
     def _ordered(self, names: set[str]) -> tuple[str, ...]:

@@ -24,6 +24,7 @@ class GRUCell(ActivatedCell):
     """
 
     gates = ("u", "r", "c")
+    retention_gates = {"u": -1}
 
     def __init__(
         self,

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -10,41 +11,51 @@ from kseq.cells.lstm import LSTMCell
 
 @register
 class LayerNormLSTMCell(LSTMCell):
-    """An LSTM with layer normalization (Ba, Kiros and Hinton, 2016), applied gate by gate.
+    """An LSTM with layer normalization (Ba, Kiros and Hinton, 2016).
 
-        LN_k(z) = gain_k * (z − mean(z)) / sqrt(var(z) + epsilon) + shift_k
-        Γk = σ(LN_k(W_k[a, x] + b_k))    for k in u, f, o
-        c̃  = tanh(LN_c(W_c[a, x] + b_c))
-        c' = Γu * c̃ + Γf * c
-        a' = Γo * tanh(LN_memory(c'))
+        LN(z) = (z − mean(z)) / sqrt(var(z) + epsilon)
+        [zu, zf, zo, zc] = recurrent_gain * LN(W_a a) + input_gain * LN(W_x x + b) + shift
+        c' = σ(zu) * tanh(zc) + σ(zf) * c
+        a' = σ(zo) * tanh(memory_gain * LN(c') + memory_shift)
 
-    `gain` and `shift` have shape (5, units), with rows u, f, o, c and memory. Normalizing removes a
-    constant bias, so `unit_forget_bias` and `gate_bias_initializers` set the shifts.
+    W_a and W_x are the state's and the input's columns of all four gates, which are normalized together.
+    `shift` is the sum of the paper's three biases, and is what `unit_forget_bias`, `chrono` and
+    `gate_bias_initializers` set. b lets the cell see the size of its input; the paper has b = 0, as
+    `use_bias=False` does.
     """
 
     def __init__(self, units: int, *args: Any, epsilon: float = 1e-5, **kwargs: Any) -> None:
         super().__init__(units, *args, **kwargs)
         self.epsilon = epsilon
-        self.shift_initializers, self.gate_bias_initializers = self.gate_bias_initializers, {}
+
+    def bias_starts(self) -> dict[str, Callable[..., Tensor]]:
+        return {}
 
     def build(self, input_shape: Shape) -> None:
+        starts, wide = super().bias_starts(), (4 * self.units,)
+
         def shifts(shape: Shape, dtype: str) -> Tensor:
-            rows = [self.shift_initializers.get(name, ops.zeros) for name in (*self.gates, "memory")]
-            return ops.stack([row((self.units,), dtype=dtype) for row in rows])
+            return ops.concatenate([starts.get(g, ops.zeros)((self.units,), dtype=dtype) for g in self.gates])
 
-        self.gain = self.add_weight(name="gain", shape=(5, self.units), initializer="ones")
-        self.shift = self.add_weight(name="shift", shape=(5, self.units), initializer=shifts)
+        self.recurrent_gain = self.add_weight(wide, "ones", name="recurrent_gain")
+        self.input_gain = self.add_weight(wide, "ones", name="input_gain")
+        self.shift = self.add_weight(wide, shifts, name="shift")
+        self.memory_gain = self.add_weight((self.units,), "ones", name="memory_gain")
+        self.memory_shift = self.add_weight((self.units,), "zeros", name="memory_shift")
 
-    def normalize(self, row: int, z: Tensor) -> Tensor:
+    def normalize(self, z: Tensor) -> Tensor:
         centred = z - ops.mean(z, axis=-1, keepdims=True)
-        variance = ops.mean(centred * centred, axis=-1, keepdims=True)
-        return centred * ops.rsqrt(variance + self.epsilon) * self.gain[row] + self.shift[row]
+        return centred * ops.rsqrt(ops.mean(centred * centred, axis=-1, keepdims=True) + self.epsilon)
 
     def step(self, gate: Gate, state: State) -> State:
         hidden, memory = state
-        update = gate("u", hidden, lambda z: self.recurrent_activation(self.normalize(0, z)))
-        forget = gate("f", hidden, lambda z: self.recurrent_activation(self.normalize(1, z)))
-        output = gate("o", hidden, lambda z: self.recurrent_activation(self.normalize(2, z)))
-        candidate = gate("c", hidden, lambda z: self.activation(self.normalize(3, z)))
+        from_state = self.normalize(ops.concatenate([gate.recurrent(g, hidden) for g in self.gates], axis=-1))
+        from_input = self.normalize(ops.concatenate([gate.input(g) for g in self.gates], axis=-1))
+        total = from_state * self.recurrent_gain + from_input * self.input_gain + self.shift
+        zu, zf, zo, zc = ops.split(total, 4, axis=-1)
+        update = gate.record("u", self.recurrent_activation(zu))
+        forget = gate.record("f", self.recurrent_activation(zf))
+        output = gate.record("o", self.recurrent_activation(zo))
+        candidate = gate.record("c", self.activation(zc))
         memory = update * candidate + forget * memory
-        return output * self.activation(self.normalize(4, memory)), memory
+        return output * self.activation(self.normalize(memory) * self.memory_gain + self.memory_shift), memory

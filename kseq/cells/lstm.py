@@ -1,8 +1,9 @@
+from collections.abc import Callable
 from typing import Any
 
-import keras
+from keras import ops
 
-from kseq.arguments import register
+from kseq.arguments import Tensor, register
 from kseq.cells.activated import ActivatedCell
 from kseq.cells.cell import State
 from kseq.cells.gate import Gate
@@ -25,6 +26,7 @@ class LSTMCell(ActivatedCell):
 
     gates = ("u", "f", "o", "c")
     state_names = ("hidden", "memory")
+    retention_gates = {"f": 1, "u": -1}
 
     def __init__(
         self,
@@ -37,8 +39,9 @@ class LSTMCell(ActivatedCell):
     ) -> None:
         super().__init__(units, activation, recurrent_activation, **kwargs)
         self.unit_forget_bias = unit_forget_bias
-        if unit_forget_bias:
-            self.gate_bias_initializers.setdefault("f", keras.initializers.Ones())
+
+    def bias_starts(self) -> dict[str, Callable[..., Tensor]]:
+        return ({"f": ops.ones} if self.unit_forget_bias else {}) | super().bias_starts()
 
     def step(self, gate: Gate, state: State) -> State:
         hidden, memory = state

@@ -17,6 +17,7 @@ class MinGRUCell(Cell):
     """
 
     gates = ("u", "c")
+    retention_gates = {"u": -1}
 
     def step(self, gate: Gate, state: State) -> State:
         (hidden,) = state

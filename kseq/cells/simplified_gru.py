@@ -16,6 +16,7 @@ class SimplifiedGRUCell(ActivatedCell):
     """
 
     gates = ("u", "c")
+    retention_gates = {"u": -1}
 
     def step(self, gate: Gate, state: State) -> State:
         (hidden,) = state

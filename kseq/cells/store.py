@@ -76,8 +76,8 @@ class GateStore:
             for name in group.gates:
                 if widths.setdefault(name, group.width) != group.width:
                     raise ValueError(
-                        f"The gate {name!r} is applied to operands of widths {widths[name]} and {group.width}. "
-                        "Use a separate gate for each."
+                        f"The gate {name!r} is applied to operands of widths {widths[name]} and "
+                        f"{group.width}. Use a separate gate for each."
                     )
         inputs = used(lambda layout: layout.inputs)
         self._kernel = block("kernel", "kernel", inputs, input_dim)
@@ -146,7 +146,7 @@ class GateStore:
 def _add_block(cell: Any, name: str, kind: str, gates: tuple[str, ...], rows: tuple[int, ...]) -> _Block:
     initializer, units = getattr(cell, f"{kind}_initializer"), cell.units
     regularizer, constraint = getattr(cell, f"{kind}_regularizer"), getattr(cell, f"{kind}_constraint")
-    own = cell.gate_bias_initializers if name == "bias" else {}
+    own = cell.bias_starts() if name == "bias" else {}
 
     def initialize(shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
         # One draw in the fused shape: a draw for each gate would repeat one matrix, at a larger scale.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kseq.arguments import Shape
-from kseq.cells.cell import Cell
+from kseq.cells.cell import Cell, option_names
 from kseq.cells.gate import Layout
 from kseq.cells.store import GateStore
 
@@ -15,6 +15,10 @@ class Wrapper(Cell):
     def __init__(self, cell: Cell, seed: int | None = None, **kwargs: Any) -> None:
         if not isinstance(cell, Cell):
             raise ValueError(f"`cell` must be a kseq cell, such as kseq.LSTMCell(8). Received: cell={cell!r}")
+        if misplaced := sorted(option_names(Cell) & kwargs.keys()):
+            raise ValueError(
+                f"Pass {misplaced} to the cell inside {type(self).__name__}, which has the gates."
+            )
         super().__init__(
             cell.units,
             dropout=cell.dropout,
@@ -25,8 +29,14 @@ class Wrapper(Cell):
         self.cell = cell
         self.gates, self.state_names, self.state_sizes = cell.gates, cell.state_names, cell.state_sizes
 
+    def constructor_arguments(self) -> dict[str, Any]:
+        arguments = super().constructor_arguments()
+        inherited = option_names(Cell) - {"seed"}  # These belong to the cell inside.
+        return {name: value for name, value in arguments.items() if name not in inherited}
+
     def build(self, input_shape: Shape) -> None:
-        self.cell.constant_shapes = self.constant_shapes
+        if not self.cell.built:
+            self.cell.constant_shapes = self.constant_shapes
         self.cell.build(input_shape)
 
     def _make_store(self, layouts: Sequence[Layout]) -> GateStore:

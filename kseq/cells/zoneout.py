@@ -19,7 +19,7 @@ class Zoneout(Wrapper):
 
     def __init__(self, cell: Cell, rate: float = 0.1, **kwargs: Any) -> None:
         super().__init__(cell, **kwargs)
-        self.rate = arguments.rate("rate", rate)
+        self.rate = arguments.rate("rate", rate, allow_one=True)
 
     def step(self, gate: Gate, state: State) -> State:
         new_state = self.cell.step(gate, state)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 from keras import ops
 
 from kseq import engine
-from kseq.arguments import Shape, Tensor, register
+from kseq.arguments import Shape, Tensor, fresh_copy, register
 from kseq.layers.recurrent import Recurrent
 from kseq.layers.rnn import RNN
 
@@ -44,20 +43,23 @@ class Bidirectional(Recurrent):
         for name, given in ("layer", layer), ("backward_layer", backward_layer or layer):
             if not isinstance(given, RNN):
                 raise ValueError(
-                    f"`{name}` must be a kseq layer that runs one cell, such as kseq.LSTM(8). Received: {given!r}. "
-                    "Convert a Keras layer with `kseq.from_keras`; for depth, put Bidirectional layers in Stacked."
+                    f"`{name}` must be a kseq layer that runs one cell, such as kseq.LSTM(8). "
+                    f"Received: {given!r}. Convert a Keras layer with `kseq.from_keras`; for depth, put "
+                    "Bidirectional layers in Stacked."
                 )
-        if merge_mode not in _MERGES:
+        if merge_mode not in list(_MERGES):
             raise ValueError(
                 f"`merge_mode` must be one of {list(_MERGES)}. Received: merge_mode={merge_mode!r}"
             )
         super().__init__(**{"dtype": layer.dtype_policy, **kwargs})
         self.merge_mode = merge_mode
-        policy = self.dtype_policy
-        self.forward_layer = _fresh_copy(layer, "forward_", layer.go_backwards, policy)
-        self.backward_layer = backward_layer or _fresh_copy(
-            layer, "backward_", not layer.go_backwards, policy
+        name = layer.name.removeprefix("forward_")
+        self.forward_layer = fresh_copy(layer, name=f"forward_{name}")
+        self.backward_layer = backward_layer or fresh_copy(
+            layer, name=f"backward_{name}", go_backwards=not layer.go_backwards
         )
+        if self.dtype_policy.name != layer.dtype_policy.name:
+            self.share_policy()
         if self.forward_layer.go_backwards == self.backward_layer.go_backwards:
             raise ValueError(
                 "`layer` and `backward_layer` must differ in `go_backwards`: set it on one of them."
@@ -68,17 +70,12 @@ class Bidirectional(Recurrent):
             setattr(self, option, getattr(layer, option))
         for part in self.parts:
             part.zero_output_for_mask = True
-        if not self.trainable:
-            self.trainable = False  # Passes it on to both layers.
+        self.share_freezing()
         self._first_weights = weights
 
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        config.pop("weights", None)
-        return config | {
-            "layer": keras.saving.serialize_keras_object(self.forward_layer),
-            "backward_layer": keras.saving.serialize_keras_object(self.backward_layer),
-        }
+    def current_options(self) -> dict[str, Any]:
+        layers = {"layer": self.forward_layer, "backward_layer": self.backward_layer}
+        return layers | {"merge_mode": self.merge_mode, "weights": None}
 
     @property
     def parts(self) -> Sequence[RNN]:
@@ -102,8 +99,8 @@ class Bidirectional(Recurrent):
             return (*forward[:-1], forward[-1] + backward[-1])
         if forward != backward:
             raise ValueError(
-                f"merge_mode={self.merge_mode!r} needs outputs of one width. The directions have {forward[-1]} and "
-                f'{backward[-1]}: use "concat" or None.'
+                f"merge_mode={self.merge_mode!r} needs outputs of one width. The directions have "
+                f'{forward[-1]} and {backward[-1]}: use "concat" or None.'
             )
         return forward
 
@@ -137,19 +134,3 @@ class Bidirectional(Recurrent):
     @property
     def _output_count(self) -> int:
         return 2 if self.merge_mode is None else 1
-
-
-def _fresh_copy(layer: RNN, prefix: str, go_backwards: bool, policy: keras.DTypePolicy) -> RNN:
-    name = prefix + layer.name.removeprefix("forward_")
-    config = _unshared(layer.get_config()) | {"name": name, "go_backwards": go_backwards}
-    config["dtype"] = keras.dtype_policies.serialize(policy)
-    classes = {keras.saving.get_registered_name(type(part)): type(part) for part in layer._flatten_layers()}
-    with keras.saving.custom_object_scope(classes):  # A user's cell need not be registered to be copied.
-        return type(layer).from_config(config)
-
-
-def _unshared(config: Any) -> Any:
-    """A config without the marks that would make a copy share the original's cell, or come out built."""
-    if isinstance(config, dict):
-        return {k: _unshared(v) for k, v in config.items() if k not in ("shared_object_id", "build_config")}
-    return [_unshared(item) for item in config] if isinstance(config, list) else config

@@ -1,21 +1,18 @@
 """`RNN` with each of the four basic cells, under Keras's names and arguments."""
 
-import functools
-import inspect
 from typing import Any, ClassVar
 
 from kseq.arguments import register
 from kseq.cells import Cell, GRUCell, LSTMCell, SimpleRNNCell, SimplifiedGRUCell
+from kseq.cells.cell import option_names
 from kseq.layers.rnn import RNN
 
 
-@functools.cache
-def _cell_arguments(cell_class: type[Cell]) -> set[str]:
-    classes = [base for base in cell_class.__mro__ if issubclass(base, Cell)]
-    return {name for base in classes for name in inspect.signature(base.__init__).parameters} - {
-        "self",
-        "kwargs",
-    }
+def _cell_option(name: str) -> property:
+    def refuse(layer: RNN, value: Any) -> None:
+        raise AttributeError(f"`{name}` belongs to the layer's cell. Set `layer.cell.{name}`.")
+
+    return property(lambda layer: getattr(layer.cell, name), refuse)
 
 
 class _Named(RNN):
@@ -23,20 +20,25 @@ class _Named(RNN):
 
     cell_class: ClassVar[type[Cell]]
 
-    def __init__(self, units: int, **kwargs: Any) -> None:
-        # Keras's switches between its own implementations. kseq has one, on every device.
-        use_cudnn = kwargs.pop("use_cudnn", "auto")
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "cell_class" in vars(cls):  # `layer.units`, `layer.dropout` and the like are the cell's.
+            for name in option_names(cls.cell_class):
+                setattr(cls, name, _cell_option(name))
+
+    def __init__(self, units: int, use_cudnn: bool | str = "auto", **kwargs: Any) -> None:
+        # `use_cudnn` and `implementation` choose among Keras's own loops. kseq's run on every device.
+        if use_cudnn not in ("auto", True, False):
+            raise ValueError(f'`use_cudnn` must be "auto", True or False. Received: use_cudnn={use_cudnn!r}')
         kwargs.pop("implementation", None)
-        options = {name: kwargs.pop(name) for name in _cell_arguments(self.cell_class) & kwargs.keys()}
+        options = {name: kwargs.pop(name) for name in option_names(self.cell_class) & kwargs.keys()}
         cell = self.cell_class(units, name="cell", dtype=kwargs.get("dtype"), **options)
         super().__init__(cell, **kwargs)
         self.use_cudnn = use_cudnn
 
-    def __getattr__(self, name: str) -> Any:
-        """`layer.units`, `layer.dropout` and the like are the cell's."""
-        if name in _cell_arguments(self.cell_class):
-            return getattr(self.cell, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+    def current_options(self) -> dict[str, Any]:
+        names = [*sorted(option_names(self.cell_class)), "use_cudnn"]
+        return super().current_options() | {name: getattr(self, name) for name in names}
 
 
 class _Gated(_Named):

@@ -7,8 +7,9 @@ import keras
 from keras import ops
 
 from kseq.arguments import SavesArguments, Shape, Tensor
-from kseq.cells.cell import refuse_keras_weights
+from kseq.cells.cell import Cell, refuse_keras_weights
 from kseq.engine import Execution
+from kseq.layers.start import with_rows
 
 
 class Recurrent(SavesArguments):
@@ -70,11 +71,28 @@ class Recurrent(SavesArguments):
         return Execution(*(", ".join(dict.fromkeys(field)) for field in zip(*taken, strict=True)))
 
     def reset_state(self, rows: Any = None) -> None:
-        """Returns a stateful layer to its initial state: every row, or `rows`, as indices or a boolean mask."""
+        """Returns a stateful layer to its initial state: every row, or `rows` (indices or booleans)."""
         for part in self.parts:
             part.reset_state(rows)
 
+    def current_options(self) -> dict[str, Any]:
+        """Constructor arguments as they stand now, defaults included."""
+        return {}
+
     # What they share.
+
+    def constructor_arguments(self) -> dict[str, Any]:
+        return super().constructor_arguments() | self.current_options()
+
+    def share_policy(self) -> None:
+        """Passes this layer's dtype policy on to the kseq layers and cells in it that have no weights yet."""
+        for layer in self._flatten_layers(include_self=False):
+            if isinstance(layer, Recurrent | Cell) and not layer.weights:
+                layer.dtype_policy = self.dtype_policy
+
+    def get_initial_state(self, batch_size: Tensor) -> list[Any]:
+        """The state before the first step of a new sequence."""
+        return [state for part in self.parts for state in part.get_initial_state(batch_size)]
 
     def reset_states(self, rows: Any = None) -> None:
         self.reset_state(rows)
@@ -100,9 +118,10 @@ class Recurrent(SavesArguments):
         return self._packed(output, states)
 
     def compute_mask(self, sequences: Any, mask: Any) -> Any:
-        if not self.return_sequences:
-            return None
-        return [self.output_mask_for(keras.tree.flatten(mask)[0])] * self._output_count
+        mask = keras.tree.flatten(mask)[0] if self.return_sequences else None
+        if mask is not None:
+            mask = self.output_mask_for(_as_mask(mask))
+        return self._packed((mask, mask) if self._output_count > 1 else mask, [None] * len(self.state_names))
 
     def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Any = None) -> Any:
         states = keras.tree.map_structure(lambda spec: spec.shape, self.state_specs(sequences_shape[0]))
@@ -127,8 +146,8 @@ class Recurrent(SavesArguments):
         if len(shape) < 3:
             raise ValueError(
                 f"{self.name!r} takes sequences of rank 3, shaped (batch, time, features). Received rank "
-                f"{len(shape)}, shape {tuple(shape)}. Add an axis for one feature with `x[..., None]`, and put "
-                "token ids through an Embedding."
+                f"{len(shape)}, shape {tuple(shape)}. Add an axis for one feature with `x[..., None]`, and "
+                "put token ids through an Embedding."
             )
 
     def regularize(self, part: "Recurrent", output: Any) -> None:
@@ -152,14 +171,13 @@ class Recurrent(SavesArguments):
         return (*output, *states) if self._output_count > 1 else (output, *states)
 
     def _checked_mask(self, mask: Tensor, x: Tensor) -> Tensor:
-        if len(mask.shape) == 3 and mask.shape[2] == 1:
-            mask = ops.squeeze(mask, 2)
+        mask = _as_mask(mask)
         if not compatible(mask.shape, x.shape[:2]):
             raise ValueError(
                 f"The `mask` of {self.name!r} must have shape (batch, time), here {tuple(x.shape[:2])}. "
                 f"Received shape {tuple(mask.shape)}."
             )
-        return ops.cast(mask, "bool")
+        return mask
 
     def _checked_state(self, initial_state: Any, batch: int | None) -> list[Any] | None:
         if initial_state is None:
@@ -168,16 +186,22 @@ class Recurrent(SavesArguments):
         expected = keras.tree.flatten(specs)
         if len(given) != len(expected):
             raise ValueError(
-                f"{self.name!r} has {len(expected)} state(s) ({', '.join(self.state_names)}), but `initial_state` "
-                f"has {len(given)}. Pass one tensor for each, in a list."
+                f"{self.name!r} has {len(expected)} state(s) ({', '.join(self.state_names)}), but "
+                f"`initial_state` has {len(given)}. Pass one tensor for each, in a list."
             )
         shapes, wanted = [tuple(state.shape) for state in given], [spec.shape for spec in expected]
         if not all(map(compatible, shapes, wanted)):
             raise ValueError(
-                f"The `initial_state` of {self.name!r} ({', '.join(self.state_names)}) must have shapes {wanted}. "
-                f"Received shapes {shapes}."
+                f"The `initial_state` of {self.name!r} ({', '.join(self.state_names)}) must have shapes "
+                f"{wanted}. Received shapes {shapes}."
             )
         return keras.tree.pack_sequence_as(specs, given)
+
+
+def _as_mask(mask: Tensor) -> Tensor:
+    if len(mask.shape) == 3 and mask.shape[2] == 1:
+        mask = ops.squeeze(mask, 2)
+    return mask if keras.backend.standardize_dtype(mask.dtype) == "bool" else ops.cast(mask, "bool")
 
 
 def as_list(value: Any) -> list[Any]:
@@ -196,10 +220,6 @@ def reset_states(model: keras.layers.Layer, rows: Any = None) -> None:
     for layer in model._flatten_layers():
         if isinstance(layer, Recurrent) and not layer.parts:
             layer.reset_state(rows)
-        elif isinstance(layer, keras.layers.RNN) and layer.stateful:
-            if rows is not None:
-                raise ValueError(
-                    f"{layer.name!r} is a Keras layer, which cannot reset only some `rows`. "
-                    "Convert the model with `kseq.from_keras`."
-                )
-            layer.reset_state()
+        elif isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
+            for state in keras.tree.flatten(layer.states):
+                state.assign(with_rows(state, rows, ops.zeros_like(state)))

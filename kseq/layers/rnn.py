@@ -8,12 +8,25 @@ from keras import ops
 
 from kseq import engine
 from kseq.arguments import Shape, Tensor, register
+from kseq.cells import precision
 from kseq.cells.cell import Cell
 from kseq.engine.backend import backend
 from kseq.engine.job import map_tensors
 from kseq.engine.plain import select
 from kseq.layers.recurrent import Recurrent, compatible
 from kseq.layers.start import Start, state_specs
+
+_OPTIONS = (
+    "return_sequences",
+    "return_state",
+    "go_backwards",
+    "stateful",
+    "unroll",
+    "zero_output_for_mask",
+    "state_initializer",
+    "trainable_state",
+    "recompute",
+)
 
 
 class Pending(NamedTuple):
@@ -59,19 +72,15 @@ class RNN(Recurrent):
             cell = keras.layers.StackedRNNCells(cell)
         if isinstance(cell, type | Recurrent | keras.layers.RNN) or not hasattr(cell, "state_size"):
             raise ValueError(
-                "`cell` must be a cell, such as kseq.LSTMCell(8), or any object with `call` and `state_size`. "
-                f"Received: cell={cell!r}"
+                "`cell` must be a cell, such as kseq.LSTMCell(8), or any object with `call` and "
+                f"`state_size`. Received: cell={cell!r}"
             )
         if isinstance(cell, Cell) and kwargs.get("dtype") is None:
             kwargs["dtype"] = cell.dtype_policy
         super().__init__(**kwargs)
-        if isinstance(cell, Cell) and not cell.built:
-            for part in cell._flatten_layers():
-                if isinstance(part, Cell):
-                    part.dtype_policy = self.dtype_policy
         self.cell = cell
-        if not self.trainable:
-            self.trainable = False  # Passes it on to the cell.
+        self.share_policy()
+        self.share_freezing()
         self.return_sequences = return_sequences
         self.return_state = return_state
         self.go_backwards = go_backwards
@@ -82,19 +91,11 @@ class RNN(Recurrent):
         self.trainable_state = trainable_state
         self.recompute = recompute
         self.start: Start | None = None
+        self._constant_shapes: Sequence[Shape] = ()
         self._execution: engine.Execution | None = None
 
-    def get_config(self) -> dict[str, Any]:
-        # Users change these on a layer that exists, as `Bidirectional` does.
-        options = (
-            "return_sequences",
-            "return_state",
-            "go_backwards",
-            "stateful",
-            "unroll",
-            "zero_output_for_mask",
-        )
-        return super().get_config() | {name: getattr(self, name) for name in options}
+    def current_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _OPTIONS}
 
     def build(
         self, sequences_shape: Any, initial_state_shape: Any = None, constants_shape: Any = None
@@ -105,25 +106,37 @@ class RNN(Recurrent):
         self.check_rank(shapes[0])
         if self.stateful and shapes[0][0] is None:
             raise ValueError(
-                f"{self.name!r} is stateful, so it needs a fixed batch size. Give the model's input one, as in "
-                "`keras.Input(batch_shape=(32, None, features))`."
+                f"{self.name!r} is stateful, so it needs a fixed batch size. Give the model's input one, "
+                "as in `keras.Input(batch_shape=(32, None, features))`."
             )
-        if isinstance(self.cell, Cell) and not self.cell.built:
+        self._constant_shapes = tuple(_shapes_in(constants_shape))
+        if isinstance(self.cell, Cell):
             self._check_input(shapes)
-            self.cell.constant_shapes = tuple(_shapes_in(constants_shape))
+            if not self.cell.built:
+                self.cell.constant_shapes = self._constant_shapes
+        elif isinstance(self.cell, keras.layers.Layer):
+            for part in self.cell._flatten_layers():
+                if not isinstance(part, Cell):
+                    precision.compute_in(part, precision.state_dtype(part.compute_dtype))
         if isinstance(self.cell, keras.layers.Layer) and not self.cell.built:
-            self.cell.build(keras.tree.map_shape_structure(lambda s: (s[0], *s[2:]), sequences_shape))
+            with precision.default_policy(precision.state_dtype(self.cell.compute_dtype)):
+                self.cell.build(keras.tree.map_shape_structure(lambda s: (s[0], *s[2:]), sequences_shape))
             self.cell.built = True
         self.start = Start(self, shapes[0][0])
 
     @property
     def variables(self) -> list[keras.Variable]:
-        # The carried state is a variable, which JAX must thread through a step, but no weight to save or copy.
-        return [*super().variables, *(self.start.carried if self.start else ())]
+        # The carried state is a variable, which JAX must thread through a step, but no weight to save.
+        return [*super().variables, *(self.start.variables if self.start else ())]
 
     @property
     def states(self) -> list[Any] | None:
         return self._nested(self.start.carried) if self.start and self.start.carried else None
+
+    @property
+    def state_size(self) -> list[Any]:
+        size = self.cell.state_size
+        return [size] if isinstance(size, int) else list(size)
 
     @property
     def state_names(self) -> list[str]:
@@ -159,8 +172,8 @@ class RNN(Recurrent):
         if isinstance(size, int):
             return (*leading, size)
         frames = keras.tree.map_shape_structure(lambda s: keras.KerasTensor((s[0], *s[2:])), sequences_shape)
-        shapes = [shape for shape in getattr(self, "_build_shapes_dict", {}).get("constants_shape") or ()]
-        options = {"constants": [keras.KerasTensor(shape) for shape in _shapes_in(shapes)]} if shapes else {}
+        constants = [keras.KerasTensor(shape) for shape in self._constant_shapes]
+        options = {"constants": constants} if constants else {}
         operation = keras.Operation()
         operation.call = self.cell.call
         output, _ = operation.compute_output_spec(frames, self.state_specs(leading[0]), **options)
@@ -199,9 +212,8 @@ class RNN(Recurrent):
             self._check_input([tuple(x.shape) for x in keras.tree.flatten(sequences)])
             self._check_constants(constants, sequences.shape[0])
         else:
-            sequences = map_tensors(
-                lambda x: self.dtype_policy.convert_input(x, True, self.compute_dtype), sequences
-            )
+            dtype = getattr(self.cell, "compute_dtype", self.compute_dtype)
+            sequences = map_tensors(lambda x: self.dtype_policy.convert_input(x, True, dtype), sequences)
         if self.stateful:
             sequences = map_tensors(self._with_carried_batch, sequences)
         first = keras.tree.flatten(sequences)[0]
@@ -264,6 +276,11 @@ class RNN(Recurrent):
                 f"{', '.join(map(str, shapes))}. Pass a state as `initial_state=`, and flatten other axes."
             )
         features = shapes[0][2]
+        if features is None and not self.cell.built:
+            raise ValueError(
+                f"{self.name!r} needs to know the number of features, the last axis. "
+                f"Received shape {shapes[0]}."
+            )
         if self.cell.built and not compatible((features,), (self.cell.input_dim,)):
             raise ValueError(
                 f"{self.name!r} was built for {self.cell.input_dim} features a step. Received {features} "
@@ -272,7 +289,7 @@ class RNN(Recurrent):
 
     def _check_constants(self, constants: Sequence[Tensor], batch: int | None) -> None:
         given = [tuple(constant.shape) for constant in constants]
-        # Axes between the first and the last, such as the positions attended to, may change from call to call.
+        # Axes between the first and the last, such as the positions attended to, may vary by call.
         built = [(batch, *[None] * (len(s) - 2), *s[1:][-1:]) for s in self.cell.constant_shapes]
         if len(given) != len(built) or not all(map(compatible, given, built)):
             raise ValueError(

@@ -62,6 +62,8 @@ class Stacked(Recurrent):
             raise ValueError("A layer in `layers` has merge_mode=None, and so two outputs. Merge them.")
         super().__init__(**{"dtype": layers[-1].dtype_policy, **kwargs})
         self.layers = list(layers)
+        if self.dtype_policy.name != layers[-1].dtype_policy.name:
+            self.share_policy()
         self.residual = residual
         self.dropout = arguments.rate("dropout", dropout)
         self.return_sequences = layers[-1].return_sequences if return_sequences is None else return_sequences
@@ -71,8 +73,11 @@ class Stacked(Recurrent):
         self.stateful = any(layer.stateful for layer in layers)
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.skips: dict[str, RNN] = {}
-        if not self.trainable:
-            self.trainable = False  # Passes it on to the layers.
+        self.share_freezing()
+
+    def current_options(self) -> dict[str, Any]:
+        names = "residual", "dropout", "return_sequences", "return_state"
+        return {"layers": list(self.layers)} | {name: getattr(self, name) for name in names}
 
     @property
     def parts(self) -> Sequence[Recurrent]:

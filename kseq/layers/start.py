@@ -9,13 +9,14 @@ from keras import ops
 
 from kseq.arguments import Tensor
 from kseq.cells.cell import Cell
+from kseq.engine.plain import select
 
 
 def state_specs(cell: Any, batch: int | None) -> list[Any]:
     """A `KerasTensor` for each of a cell's states. A Keras cell may nest them, and give them any shape."""
     if isinstance(cell, Cell):
         return [keras.KerasTensor((batch, width), cell.state_dtype) for width in cell.state_size]
-    if hasattr(cell, "cells"):
+    if isinstance(cell, keras.layers.StackedRNNCells):
         return [state_specs(inner, batch) for inner in cell.cells]
     dtype = getattr(cell, "compute_dtype", keras.backend.floatx())
     if hasattr(cell, "get_initial_state"):
@@ -30,7 +31,7 @@ def state_specs(cell: Any, batch: int | None) -> list[Any]:
             return keras.KerasTensor((batch, size), dtype)
         if isinstance(size, dict):
             return {key: specs(inner) for key, inner in size.items()}
-        # As in Keras, the outermost sequence lists the states. Within it, a list nests and a tuple is a shape.
+        # As in Keras, the outermost sequence lists the states. In it, a list nests and a tuple is a shape.
         if isinstance(size, list) or (
             isinstance(size, tuple) and (outermost or not isinstance(size[0], int))
         ):
@@ -50,8 +51,15 @@ class Start:
         if layer.trainable_state or not isinstance(layer.state_initializer, keras.initializers.Zeros):
             self.learned = [self._add_weight(layer, index) for index in range(len(self._specs))]
         self.carried: list[keras.Variable] = []
+        self._at_reset: list[keras.Variable] = []
         if layer.stateful:
-            self.carried = [self._carry(index, batch) for index in range(len(self._specs))]
+            self.carried = [self._carry("carried_state", i, batch) for i in range(len(self._specs))]
+            self._at_reset = [self._carry("state_at_reset", i, 1) for i in range(len(self.learned))]
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """What changes from call to call, and is no weight."""
+        return [*self.carried, *self._at_reset]
 
     @property
     def is_zero(self) -> bool:
@@ -67,7 +75,17 @@ class Start:
         return [zero + ops.cast(value, zero.dtype) for zero, value in zip(zeros, self.learned, strict=True)]
 
     def current(self, batch: Tensor) -> list[Tensor]:
-        return [ops.convert_to_tensor(state) for state in self.carried] or self.initial(batch)
+        if not self.carried:
+            return self.initial(batch)
+        state = [ops.copy(variable.value) for variable in self.carried]
+        if not self.learned:
+            return state
+        # Rows that have not moved since their reset follow the initial state as it is trained or loaded.
+        same = [
+            ops.reshape(s == old.value, (s.shape[0], -1))
+            for s, old in zip(state, self._at_reset, strict=True)
+        ]
+        return select(ops.all(ops.concatenate(same, axis=1), axis=1), self.initial(batch), state)
 
     def carry(self, state: Sequence[Tensor]) -> None:
         for variable, value in zip(self.carried, state, strict=True):
@@ -77,16 +95,12 @@ class Start:
         if not self.carried:
             return
         batch = self.carried[0].shape[0]
-        chosen = np.zeros(batch, bool)
-        try:
-            chosen[slice(None) if rows is None else np.asarray(rows, None if np.size(rows) else int)] = True
-        except IndexError as error:
-            raise ValueError(
-                f"`rows` must be indices into, or a boolean mask of, a batch of {batch}. Received: rows={rows!r}"
-            ) from error
-        for variable, initial in zip(self.carried, self.initial(batch), strict=True):
-            wide = chosen.reshape(-1, *[1] * (len(variable.shape) - 1))
-            variable.assign(ops.where(wide, initial, variable))
+        for variable, now, initial in zip(
+            self.carried, self.current(batch), self.initial(batch), strict=True
+        ):
+            variable.assign(with_rows(now, rows, initial))
+        for variable, learned in zip(self._at_reset, self.initial(1), strict=False):
+            variable.assign(learned)
 
     def _add_weight(self, layer: Any, index: int) -> keras.Variable:
         sizes = [int(np.prod(spec.shape[1:])) for spec in self._specs]
@@ -106,12 +120,25 @@ class Start:
             trainable=layer.trainable_state,
         )
 
-    def _carry(self, index: int, batch: int | None) -> keras.Variable:
+    def _carry(self, name: str, index: int, batch: int | None) -> keras.Variable:
         return keras.Variable(
             lambda shape, dtype: self.initial(batch)[index],
-            shape=self._specs[index].shape,
+            shape=(batch, *self._specs[index].shape[1:]),
             dtype=self._specs[index].dtype,
             trainable=False,
             autocast=False,
-            name=f"carried_state_{index}",
+            name=f"{name}_{index}",
         )
+
+
+def with_rows(state: Tensor, rows: Any, new: Tensor) -> Tensor:
+    """`state`, with `new` in `rows`: indices, a boolean mask, or `None` for all."""
+    chosen = np.zeros(state.shape[0], bool)
+    try:
+        chosen[slice(None) if rows is None else np.asarray(rows, None if np.size(rows) else int)] = True
+    except IndexError as error:
+        raise ValueError(
+            f"`rows` must be indices into, or a boolean mask of, a batch of {len(chosen)}. "
+            f"Received: rows={rows!r}"
+        ) from error
+    return select(ops.convert_to_tensor(chosen), new, state)
