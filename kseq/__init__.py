@@ -15,8 +15,13 @@ from kseq.cells import (
     SimplifiedGRUCell,
     Zoneout,
 )
+from kseq.convert import from_keras, to_keras
+from kseq.decoding import Beam, Greedy, Sample
 from kseq.engine import use_path
 from kseq.layers import GRU, LSTM, RNN, Bidirectional, SimpleRNN, SimplifiedGRU, Stacked, reset_states
+from kseq.models import EncoderDecoder, LanguageModel, Vocabulary
+from kseq.stream import Stream
+from kseq.tracing import gradient_sizes, trace
 
 __version__ = "0.1.0"
 
@@ -24,21 +29,32 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "Beam",
     "Bidirectional",
     "Cell",
+    "EncoderDecoder",
     "GRUCell",
+    "Greedy",
     "LSTMCell",
+    "LanguageModel",
     "LayerNormLSTMCell",
     "MinGRUCell",
     "PeepholeLSTMCell",
     "ProjectedLSTMCell",
+    "Sample",
     "SimpleRNN",
     "SimpleRNNCell",
     "SimplifiedGRU",
     "SimplifiedGRUCell",
     "Stacked",
+    "Stream",
+    "Vocabulary",
     "Zoneout",
+    "from_keras",
+    "gradient_sizes",
     "reset_states",
+    "to_keras",
+    "trace",
     "use_path",
 ]
 

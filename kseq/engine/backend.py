@@ -1,8 +1,7 @@
 """Finds the part of the engine that belongs to Keras's backend, and imports it when first needed.
 
-A backend's module has `run_all(jobs, operands, requested)`, `scan(step, carry, frames, reverse)`, `eagerly()`,
-`gradients(function, tensors)` and
-`require_batch(x, size, message)`.
+A backend's module has `run_all`, which picks a path for each job, and the control flow and differentiation
+that the shared code is written in. `tensorflow/primitives.py` describes those.
 """
 
 import importlib

@@ -79,7 +79,9 @@ def _run_cell(job: Job, operands: Operands, scan: Scan, observe: Observe | None)
 
 def _run_keras_cell(job: Job, operands: Operands, scan: Scan) -> Result:
     cell = job.cell
-    options = {"training": job.training} if getattr(cell, "_call_has_training_arg", False) else {}
+    options: dict[str, Any] = (
+        {"training": job.training} if getattr(cell, "_call_has_training_arg", False) else {}
+    )
     if operands.constants:
         options["constants"] = list(operands.constants)
 

@@ -65,8 +65,8 @@ def _probe(job: Job) -> Findings:
     assigns = any(before.get(key) is not value for key, value in scope.state_mapping.items())
     if assigns or not np.allclose(first, again, rtol=1e-6, atol=0, equal_nan=True):
         raise ValueError(
-            f"{type(cell).__name__}.step is not pure: it draws random numbers or assigns to a variable, so the "
-            "backward pass could not replay it. Take randomness from `gate.noise(name, width)`, or use the "
+            f"{type(cell).__name__}.step is not pure: it draws random numbers or assigns to a variable, so "
+            "the backward pass could not replay it. Take randomness from `gate.noise(name, width)`, or use the "
             "cell's `dropout` and `recurrent_dropout`."
         )
     # A matrix product rounds differently for another batch size, most of all on a GPU.

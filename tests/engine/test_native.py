@@ -103,7 +103,7 @@ def test_sizes_that_disagree_only_at_run_time_are_an_error():
     layer = sequence_layer(kseq.GRUCell(4))
     signature = [tf.TensorSpec([None, None, 3]), tf.TensorSpec([None, 4])]
     call = tf.function(lambda x, state: layer(x, initial_state=[state]), input_signature=signature)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="initial_state.*one batch size"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"initial_state.*one batch size"):
         call(normal(5, 2, 3), normal(2, 4))
 
 
@@ -125,5 +125,5 @@ def test_threads_repeat_a_run_exactly():
 
 def test_an_unknown_cpu_is_named(monkeypatch):
     monkeypatch.setenv("KSEQ_CPU", "z80")
-    with pytest.raises(ValueError, match="KSEQ_CPU.*z80"):
+    with pytest.raises(ValueError, match=r"KSEQ_CPU.*z80"):
         target.current()

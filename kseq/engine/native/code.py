@@ -158,7 +158,7 @@ class Words:
         return self.address.code.load(self.address + index * WORD)
 
     def atomic(self, operation: str, index: int, value: int) -> Int:
-        """Applies "add" or "xchg" to one integer, in one step as all threads see it, and gives its old value."""
+        """Applies "add" or "xchg" to one integer, atomically, and gives its old value."""
         code = self.address.code
         pointer = code.pointer(self.address + index * WORD, I64)
         return Int(code, code.builder.atomic_rmw(operation, pointer, I64(value), "acq_rel"))

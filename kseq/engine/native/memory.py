@@ -45,7 +45,7 @@ class Memory:
             self.history[node] = Extent(self.history_stride, stride)
             self.history_stride += stride
 
-        # A thread sums the gradients of the parameters for its own rows, in the first `summed` bytes of its part.
+        # A thread sums the parameters' gradients for its own rows, in the first `summed` bytes of its part.
         self.per_thread = 0
         self.sum_shapes = {
             index: (math.prod(port.shape[:-1]), port.shape[-1])

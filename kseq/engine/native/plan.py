@@ -1,4 +1,4 @@
-"""States a forward or a backward pass as the tensors that it takes and gives, and the writes that fill them."""
+"""States a pass as the tensors that it takes and gives, and the writes that fill them."""
 
 import math
 from collections.abc import Collection
@@ -20,7 +20,7 @@ class Port(NamedTuple):
 
 
 class Write(NamedTuple):
-    """Puts `value` into `place` from the column `start`, or adds it. A place is a leaf, or a node's own buffer."""
+    """Puts or adds `value` into `place`, from the column `start`. A place is a leaf, or a node's buffer."""
 
     value: Node
     place: Node

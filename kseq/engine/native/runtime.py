@@ -45,9 +45,13 @@ def packed_bytes(target: Target, rows: int, columns: int) -> int:
 
 
 def _write_multiply(module: ir.Module, target: Target) -> None:
-    """c = a @ b, or c += a @ b if `adds`. The rows of b and c are whole vectors long. Strides are in bytes."""
-    code = Code(module, "multiply", 12)
-    c, c_row, a, a_row, a_column, b, b_panel, b_row, rows, columns, depth, adds = code.args
+    """c = a @ b, or c += a @ b if `adds`. Rows of b and c are whole vectors. Strides are in bytes.
+
+    On an odd `turn` the panels are taken last to first. A matrix somewhat larger than the cache, used at every
+    step, then starts each time with the part that is still there. The sums do not change.
+    """
+    code = Code(module, "multiply", 13)
+    c, c_row, a, a_row, a_column, b, b_panel, b_row, rows, columns, depth, adds, turn = code.args
     vectors, size, builder = Vectors(code, target.lanes), target.lanes * FLOAT, code.builder
 
     def tile(height: int, width: int, c: Int, a: Int, b: Int, terms: Int, adds: Int, ahead: Int) -> None:
@@ -74,9 +78,12 @@ def _write_multiply(module: ir.Module, target: Target) -> None:
     # Rows are spread evenly over the tiles, and terms over the blocks: a thin last one would run slowly.
     tiles, count = ceil_divide(rows, target.tile_rows), ceil_divide(columns, target.lanes)
     short, taller, block = rows // tiles, rows % tiles, ceil_divide(depth, ceil_divide(depth, DEPTH))
-    with code.loop(0, ceil_divide(count, target.tile_vectors)) as panel, code.loop(0, depth, block) as k:
+    panels, backwards = ceil_divide(count, target.tile_vectors), (turn % 2).equals(1)
+    next_panel = code.choose(backwards, 0 - b_panel, b_panel)
+    with code.loop(0, panels) as taken, code.loop(0, depth, block) as k:
+        panel = code.choose(backwards, panels - 1 - taken, taken)
         width = code.minimum(count - panel * target.tile_vectors, target.tile_vectors)
-        next_block = code.choose(k + block < depth, block * b_row, b_panel - k * b_row)
+        next_block = code.choose(k + block < depth, block * b_row, next_panel - k * b_row)
         with code.loop(0, tiles) as index:
             row, height = (
                 index * short + code.minimum(index, taller),
@@ -108,10 +115,10 @@ def _write_pack(module: ir.Module, target: Target) -> None:
     code = Code(module, "pack", 6)
     packed, matrix, rows, columns, share, shares = code.args
     vectors, panel = Vectors(code, target.lanes), panel_bytes(target)
-    with code.loop(rows * share // shares, rows * (share + 1) // shares) as k:
-        with code.loop(0, columns, target.lanes) as j:
-            value = vectors.load(matrix + (k * columns + j) * FLOAT, columns - j)
-            vectors.store(packed + (j * FLOAT // panel * rows + k) * panel + j * FLOAT % panel, value)
+    first, last = rows * share // shares, rows * (share + 1) // shares
+    with code.loop(first, last) as k, code.loop(0, columns, target.lanes) as j:
+        value = vectors.load(matrix + (k * columns + j) * FLOAT, columns - j)
+        vectors.store(packed + (j * FLOAT // panel * rows + k) * panel + j * FLOAT % panel, value)
     code.finish()
 
 

@@ -153,5 +153,6 @@ def _ordered(plan: Plan, given: set[Node]) -> tuple[list[tuple[int, Task]], list
 
     ordered: list[tuple[int, Task]] = []
     for level in sorted({*writes, *products}):
-        ordered += [(level.phase, task) for task in (*products[level], *loops_for(writes[level]))]
+        tasks: list[Task] = [*products[level], *loops_for(writes[level])]
+        ordered += [(level.phase, task) for task in tasks]
     return ordered + [(AFTER, outer) for outer in plan.outers], list(operands)

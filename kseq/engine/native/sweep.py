@@ -16,6 +16,7 @@ from kseq.engine.native.schedule import AFTER, BEFORE, DURING, Loop, Schedule, l
 from kseq.engine.native.target import Target
 from kseq.engine.native.vectors import Vectors
 from kseq.engine.program import Node
+from kseq.engine.program.gradient import Outer
 
 
 class Sweep:
@@ -58,12 +59,12 @@ class Sweep:
             count = self._list_chunk(first_step, length)
             if backward:
                 self.base.add(0 - count)
-            self._write_phase(BEFORE, self.starts[0], count)
+            self._write_phase(BEFORE, self.starts[0], count, index)
             with code.loop(0, length) as turn:
                 step = length - 1 - turn if backward else turn
                 self._write_masked(first_step + step)
-                self._write_phase(DURING, self.starts[step], self.starts[step + 1])
-            self._write_phase(AFTER, self.starts[0], count)
+                self._write_phase(DURING, self.starts[step], self.starts[step + 1], first_step + step)
+            self._write_phase(AFTER, self.starts[0], count, index)
             if not backward:
                 self.base.add(count)
 
@@ -100,27 +101,33 @@ class Sweep:
         for loop in loops_for(writes):
             write_loop(self.vectors, loop, (), locate, locate)
 
-    def _write_phase(self, phase: int, first: Int, last: Int) -> None:
+    def _write_phase(self, phase: int, first: Int, last: Int, turn: Int) -> None:
         """Runs a phase on the chunk's entries from `first` up to `last`."""
-        multiply, panel = runtime(self.target).multiply, panel_bytes(self.target)
         for task in self.schedule.phases[phase]:
             if isinstance(task, Loop):
                 self._write_entries(task, first, last)
             elif isinstance(task, Node):
-                (operand,) = task.args
-                packed = self.frame.workspace + self.memory.packed[task.detail]
-                left, right = (*self._buffer(operand, first), FLOAT), (packed, operand.width * panel, panel)
-                sizes = last - first, task.width, operand.width
-                self.code.call(multiply, *self._buffer(task, first), *left, *right, *sizes, 0)
+                self._write_product(task, first, last, turn)
             else:
-                total = self.memory.sums[task.matrix.index]
-                (a, a_stride), (b, b_stride) = (
-                    self._buffer(task.operand, first),
-                    self._buffer(task.gradient, first),
-                )
-                sizes = task.operand.width, task.gradient.width, last - first
-                left, right = (a, FLOAT, a_stride), (b, panel, b_stride)
-                self.code.call(multiply, self.scratch + total.offset, total.stride, *left, *right, *sizes, 1)
+                self._write_outer(task, first, last, turn)
+
+    def _write_product(self, product: Node, first: Int, last: Int, turn: Int) -> None:
+        (operand,), panel = product.args, panel_bytes(self.target)
+        left = *self._buffer(operand, first), FLOAT
+        right = self.frame.workspace + self.memory.packed[product.detail], operand.width * panel, panel
+        sizes = last - first, product.width, operand.width
+        self.code.call(
+            runtime(self.target).multiply, *self._buffer(product, first), *left, *right, *sizes, 0, turn
+        )
+
+    def _write_outer(self, outer: Outer, first: Int, last: Int, turn: Int) -> None:
+        offset, stride = self.memory.sums[outer.matrix.index]
+        (a, a_stride), (b, b_stride) = self._buffer(outer.operand, first), self._buffer(outer.gradient, first)
+        left, right = (a, FLOAT, a_stride), (b, panel_bytes(self.target), b_stride)  # `a` is read transposed.
+        sizes = outer.operand.width, outer.gradient.width, last - first
+        self.code.call(
+            runtime(self.target).multiply, self.scratch + offset, stride, *left, *right, *sizes, 1, turn
+        )
 
     def _write_entries(self, loop: Loop, first: Int, last: Int) -> None:
         with self.code.loop(0, last - first) as entry:
@@ -148,5 +155,5 @@ class Sweep:
     def _leaf(self, node: Node, row: Int, position: Number) -> Int:
         if node.detail in self.memory.sums:
             return self.scratch + self.memory.sums[node.detail].offset
-        index = {"parameter": 0, "row": row, "sequence": position}[node.op]
+        index = row if node.op == "row" else position if node.op == "sequence" else 0
         return self.frame.ports[node.detail] + index * node.width * FLOAT

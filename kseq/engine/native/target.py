@@ -58,7 +58,7 @@ class Library:
             parsed = llvm.parse_assembly(str(module))
             parsed.triple, parsed.data_layout = triple, str(machine.target_data)
             parsed.verify()
-            # The code is vectorised and tiled as written, so a few passes do all that the full pipeline would.
+            # The code is vectorised and tiled as written, so it needs only a few passes.
             passes = llvm.create_new_module_pass_manager()
             passes.add_sroa_pass()
             passes.add_instruction_combine_pass()

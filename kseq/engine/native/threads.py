@@ -25,8 +25,8 @@ def write_parallel(module: ir.Module) -> None:
     code = Code(module, "parallel", 3)
     tasks = code.args[_TASKS]
     call = code.array(_CPUS + _CPU_SET_BYTES // WORD)
-    for index, value in enumerate((*code.args, 0)):
-        call[index] = value
+    call[_FUNCTION], call[_ARGUMENT], call[_TASKS] = code.args
+    call[_NEXT_TASK] = 0
     with code.when(tasks < 2):
         _claim_tasks(code, call)
         code.finish()
@@ -64,7 +64,7 @@ def _claim_tasks(code: Code, call: Words) -> None:
 
 
 def _keep_off_this_cpu(code: Code, call: Words, attributes: Int) -> None:
-    """TensorFlow's idle threads spin, so Linux often sees no free CPU and queues a new thread behind its maker."""
+    """TensorFlow's idle threads spin, so Linux may see no free CPU and queue a thread behind its maker."""
     allowed, others = call.address + _CPUS * WORD, code.array(_CPU_SET_BYTES // WORD)
     code.call(c_function("memset"), allowed, 0, _CPU_SET_BYTES)
     error, cpu = _c(code, "sched_getaffinity", 0, _CPU_SET_BYTES, allowed), _c(code, "sched_getcpu")

@@ -7,14 +7,14 @@ import ctypes
 import ctypes.util
 import functools
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 
 from kseq.engine.native.code import FLOAT, I1, I32, Code, Int, Number, c_function
 
 F32 = ir.FloatType()
-Vector = ir.Value
+Vector: TypeAlias = ir.Value
 
 _INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "=="}

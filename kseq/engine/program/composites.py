@@ -1,4 +1,4 @@
-"""Common functions in terms of a program's operations. Each keeps NaN a NaN, and splits ties as TensorFlow does."""
+"""Common functions in a program's operations. Each keeps NaN a NaN, and splits ties as TensorFlow does."""
 
 from kseq.engine.program import nodes
 from kseq.engine.program.nodes import Node, Value, apply

@@ -117,7 +117,7 @@ def _zeros(width: int) -> list[Node]:
 
 
 def _worth_saving(forward: Sequence[Node], roots: Sequence[Node]) -> tuple[Node, ...]:
-    """States, costly nodes, and the nearest stand-in for a matrix product, which is often wider than needed."""
+    """States, costly nodes, and the nearest stand-in for a matrix product, which is often too wide."""
     kept = {n for n in forward if n.op in nodes.FUNCTIONS | nodes.REDUCTIONS | {"state", "power"}}
     from_product: set[Node] = set()
     for node in forward:

@@ -175,8 +175,8 @@ def _write_entry(code: Code, kernel: Kernel) -> None:
         addresses.append(data_of(handle[0]))
         require(
             size.equals(math.prod(kernel.shape(port, batch, steps)) * (1 if port.kind == "mask" else FLOAT)),
-            "kseq: the sequences, `mask`, `initial_state` and `constants` of a recurrent layer must have one batch "
-            "size, the mask the sequences' length, and each the width that the layer was built for.",
+            "kseq: the sequences, `mask`, `initial_state` and `constants` of a recurrent layer must have "
+            "one batch size, the mask the sequences' length, and each the width it was built for.",
         )
     addresses += [
         allocate(index, kernel.shape(port, batch, steps)) for index, port in enumerate(plan.outputs)

@@ -12,7 +12,6 @@ from kseq.engine import plain
 from kseq.engine.job import Job, Operands, Result, map_tensors
 from kseq.engine.passes import Passes, at_tensors, differentiable_operands, tensors_of, with_tensors
 
-
 Reference = Callable[[Operands], Result]
 
 

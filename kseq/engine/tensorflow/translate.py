@@ -121,7 +121,7 @@ def _trace(job: Job, operands: Operands) -> Traced:
 
 
 class _Translator:
-    """A tensor whose first axis is unknown has a row for each sequence. Any other is the same for all rows."""
+    """A tensor whose first axis is unknown has a row for each sequence. All rows share any other."""
 
     def __init__(self, function: Any, weights: Sequence[Tensor], first_derived: int) -> None:
         self._function, self._weights, self._first_derived = function, weights, first_derived
@@ -220,8 +220,8 @@ class _Translator:
             self._require_last_axis(op, axis)
             start = sum(_row_width(part) for part in op.outputs[: tensor.value_index])
             return nodes.take(self.node(whole), start, _row_width(tensor))
-        if kind == "StridedSlice" and (start := self._first_column(op)) is not None:
-            return nodes.take(self.node(inputs[0]), start, _row_width(tensor))
+        if kind == "StridedSlice" and (first := self._first_column(op)) is not None:
+            return nodes.take(self.node(inputs[0]), first, _row_width(tensor))
         if kind == "IdentityN" and _is_swish(op):
             return self.node(inputs[0])
         raise Unsupported(f"`step` uses the operation {kind}")
@@ -251,7 +251,7 @@ def _row_width(tensor: Tensor) -> int:
 
 
 def _is_swish(op: tf.Operation) -> bool:
-    """TensorFlow's swish has a custom gradient only to save memory. Any other custom gradient must be obeyed."""
+    """TensorFlow's swish has a custom gradient only to save memory. Any other one must be obeyed."""
     if len(op.inputs) != 3 or op.inputs[0].op.type != "Mul":
         return False
     (x, gate), beta = op.inputs[0].op.inputs, op.inputs[2]
