@@ -44,8 +44,8 @@ def freeze(function: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Sequ
     if traced.captured_inputs:  # Tensors and variables that are not Keras's.
         traced = convert_variables_to_constants_v2(traced, lower_control_flow=False)
     definition = traced.graph.as_graph_def(add_shapes=True)
-    for node in nodes_of(definition):  # Converters need loops and branches whole.
-        node.attr.pop("_lower_using_switch_merge", None)
+    for node in nodes_of(definition):
+        node.attr.pop("_lower_using_switch_merge", None)  # Converters need loops and branches whole.
     return Graph(
         definition.SerializeToString(),
         list(inputs),

@@ -15,6 +15,7 @@ from kseq.chunking import Chunked, call_for_inference
 from kseq.convert import twin_cell
 from kseq.engine import plain
 from kseq.engine.dispatch import Runner
+from kseq.export import lowering
 from kseq.export.errors import ExportError, as_export_error
 from kseq.export.graph import Graph, freeze
 from kseq.export.options import Options
@@ -162,7 +163,8 @@ class Subject:
             raise ExportError(f"Two of the inputs {[port.name for port in ports]} share a name. Rename one.")
 
         def function(tensors: Mapping[str, Any]) -> dict[str, Any]:
-            return around(self._rerouted, tensors) if around else self._rerouted(runner, tensors)
+            with redirect(lowering.replacements()):
+                return around(self._rerouted, tensors) if around else self._rerouted(runner, tensors)
 
         with as_export_error(f"The model {self.model.name!r} could not be traced: "):
             self.outputs  # noqa: B018 (What the engine learns of each cell, it learns in the model's own dtype.)
@@ -191,7 +193,7 @@ class Subject:
             {port.name: tf.TensorSpec(port.resized(0, None).shape, port.dtype) for port in ports}
             for ports in (self._resized(self.inputs, None, None), self.states)
         ]
-        return tf.function(advance, input_signature=specs, autograph=False)
+        return tf.function(advance, autograph=False).get_concrete_function(*specs)
 
     def _reference_for(self, ports: Sequence[Port]) -> Any:
         # Half precision is a way to train. The file computes in float32, and is held to the same model in float32.

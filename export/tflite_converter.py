@@ -1,5 +1,6 @@
 """From a traced graph to a TFLite file in float, of built-in operators only."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,13 +10,15 @@ from tensorflow.lite.python import convert as tflite
 
 from kseq.export import flatbuffer, tflite_loop
 from kseq.export.errors import ExportError
-from kseq.export.graph import Graph
+from kseq.export.graph import Graph, nodes_of
 from kseq.export.subject import Subject
 from kseq.export.worker import isolated
 
 
 def build(subject: Subject) -> bytes:
-    return convert(subject.trace(tflite_loop.looped), subject.metadata)
+    shortcut = subject.streaming and not subject.length
+    around = functools.partial(tflite_loop.with_shortcut, timed=subject.timed) if shortcut else None
+    return convert(subject.trace(tflite_loop.looped, around=around), subject.metadata)
 
 
 def convert(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
@@ -25,6 +28,10 @@ def convert(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
 
 def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
     definition = graph.definition
+    for node in nodes_of(definition):
+        if node.op == "EnsureShape":  # It has done its work, and TFLite has no such operator.
+            node.op = "Identity"
+            del node.attr["shape"]
     inputs = [
         tf.TensorSpec(port.shape, port.dtype, name.removesuffix(":0"))
         for port, name in zip(graph.inputs, graph.input_tensors, strict=True)

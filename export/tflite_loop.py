@@ -1,146 +1,206 @@
 """The loop over time, shaped for TFLite's interpreter.
 
-Its `WHILE` costs a little for each iteration, and copies every tensor that the body changes, outputs
-included. So an iteration takes several steps, which XNNPACK runs as one piece, and the loops are nested, so
-that the buffer which is copied often is small. No shape inside a loop depends on a value: that would have the
-interpreter plan its memory again at each iteration.
+Its `WHILE` costs a microsecond an iteration, and copies every tensor that the body changes, outputs included.
+So an iteration takes a chunk of steps, which XNNPACK runs as one piece, and the loops are nested, so that the
+buffer which is copied often is small. No shape inside a loop depends on a value: that would have the
+interpreter plan its memory again at each iteration, where otherwise it does so each time a loop starts.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python.xla import dynamic_update_slice
 
 from kseq.arguments import Tensor
+from kseq.cells import Cell
 from kseq.engine import Job, Operands, Result, plain
 from kseq.engine.job import map_tensors
 from kseq.engine.tensorflow.primitives import tensors_of, with_tensors
+from kseq.export.tflite_step import Stepper
 
-CHUNK = 8
-_LEVELS = 3
-_SMALLEST_BLOCK = 8
+_LONGEST_CHUNK = 8
+_CACHE_BYTES = (
+    600_000  # XNNPACK keeps a copy of the weights for each step of a chunk. They should fit in cache.
+)
+_SMALLEST_BLOCK = 16
 
-# visit(index, carry) -> (carry, pieces), on flat lists of tensors.
+Project = Callable[[Any], Any]
+# visit(index, carried) -> (carried, pieces of output), on flat lists of tensors.
 Visit = Callable[[Tensor, list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
+def _same(frames: Any) -> Any:
+    return frames
+
+
 def unrolled(job: Job, operands: Operands) -> Result:
-    """No loop at all, for a fixed length."""
-    return plain.run(job, operands, plain.unrolled)
+    """No loop at all, for a fixed length. Masks select, which is exact in integers too."""
+
+    def scan(
+        step: plain.Step, carry: Any, frames: Any, reverse: bool, project: Project = _same
+    ) -> tuple[Any, Any]:
+        return plain.unrolled(step, carry, project(frames), reverse)
+
+    return _run(job, operands, scan, blend=False)
 
 
 def looped(job: Job, operands: Operands) -> Result:
-    return plain.run(job, operands, _scan)
+    own = isinstance(job.cell, Cell)
+    weights = (
+        [*operands.weights.recurrent, *operands.own_weights] if own else getattr(job.cell, "weights", ())
+    )
+    size = 4 * sum(math.prod(weight.shape) for weight in weights)
+    chunk = max(1, min(_LONGEST_CHUNK, _CACHE_BYTES // max(size, 1)))
+    return _run(job, operands, functools.partial(_scan, chunk=chunk), blend=True)
 
 
-def _scan(step: plain.Step, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
-    first = tensors_of(frames)[0]
-    if first.shape[0] is not None and first.shape[0] <= 2 * CHUNK:
-        return plain.unrolled(step, carry, frames, reverse)
-    if reverse:
-        carry, kept = _scan(step, carry, _flipped(frames), False)
-        return carry, _flipped(kept)
-    length = _sizes(first)[0]
-    whole = length // CHUNK
-
-    def in_chunks(value: Tensor) -> Tensor:  # The last chunk is the short one, and so never is there none.
-        padding = [[0, CHUNK - length % CHUNK], *[[0, 0]] * (len(value.shape) - 1)]
-        return tf.reshape(tf.pad(value, padding), [whole + 1, CHUNK, *_sizes(value)[1:]])
-
-    chunks = map_tensors(in_chunks, frames)
-    kept = step(carry, map_tensors(lambda value: value[0], frames))[1]  # For its shapes. The work is pruned.
-    shapes = [[*_sizes(first)[1:2], *value.shape[1:]] for value in tensors_of(kept)]
-    dtypes = [value.dtype for value in tensors_of(kept)]
-
-    def visit_chunk(index: Tensor, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        chunk = map_tensors(lambda value: tf.gather(value, index), chunks)
-        new, values = plain.unrolled(step, with_tensors(carry, carried), chunk, False)
-        return tensors_of(new), tensors_of(values)
-
-    rest = map_tensors(lambda value: tf.gather(value, whole), chunks)
-
-    def visit_step(index: Tensor, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        new, values = step(
-            with_tensors(carry, carried), map_tensors(lambda value: tf.gather(value, index), rest)
+def _run(job: Job, operands: Operands, scan: Callable[..., tuple[Any, Any]], blend: bool) -> Result:
+    if not isinstance(job.cell, Cell):
+        return plain.run(job, operands, scan)
+    stepper = Stepper(job, operands, blend)
+    if operands.x.shape[1] == 1:
+        frame = map_tensors(lambda value: tf.reshape(value, [-1, value.shape[2]]), stepper.frames)
+        state, output = stepper.step(tuple(operands.state), stepper.project(frame))
+        outputs = None if output is None else tf.reshape(output, [-1, 1, output.shape[1]])
+    else:
+        frames = plain.swap_time_and_batch(stepper.frames)
+        state, outputs = scan(
+            stepper.step, tuple(operands.state), frames, job.reverse, project=stepper.project
         )
-        return tensors_of(new), [value[None] for value in tensors_of(values)]
+        outputs = plain.swap_time_and_batch(outputs)
+    return Result(plain.select(operands.mask if job.zero_masked else None, outputs), state)
+
+
+def with_shortcut(
+    call: Callable[..., dict[str, Tensor]], tensors: Mapping[str, Tensor], timed: Sequence[str]
+) -> dict[str, Tensor]:
+    """A streaming model, which takes a call of one frame with none of the loops' bookkeeping.
+
+    It always computes the first frame, and starts over if there are more: the interpreter plans the memory of an
+    `IF`'s branch at every call, which would cost more than a small model's frame.
+    """
+    first = call(looped, {**tensors, **{name: tf.gather(tensors[name], [0], axis=1) for name in timed}})
+    outputs = tf.cond(tf.shape(tensors[timed[0]])[1] > 1, lambda: call(looped, tensors), lambda: first)
+    return {name: outputs[name] for name in first}
+
+
+def _scan(
+    step: plain.Step, carry: Any, frames: Any, reverse: bool, chunk: int, project: Project = _same
+) -> tuple[Any, Any]:
+    """A `plain.Scan` of `project(frames)`, in iterations of `chunk` steps and then of single steps."""
+    first = tensors_of(frames)[0]
+    length, batch = _sizes(first)[:2]
+    if isinstance(length, int) and length <= 2 * chunk:
+        return plain.unrolled(step, carry, project(frames), reverse)
+    whole, left = (length // chunk, length % chunk) if chunk > 1 else (length, 0)
+    has_rest = not isinstance(left, int) or left > 0
+    count = whole + 1 if has_rest else whole
+
+    def in_chunks(value: Tensor) -> Tensor:
+        value = tf.reverse(value, [0]) if reverse else value
+        if has_rest:  # To a last, short chunk, even if it is empty: an empty tensor cannot be indexed.
+            value = tf.pad(value, [[0, chunk - left], *[[0, 0]] * (len(value.shape) - 1)])
+        return tf.reshape(value, [count, chunk, *_sizes(value)[1:]])
+
+    chunks = project(map_tensors(in_chunks, frames))
+    kept = step(carry, map_tensors(lambda value: value[0, 0], chunks))[
+        1
+    ]  # For its shapes. The work is pruned.
 
     def blanks(steps: Tensor) -> list[Tensor]:
-        return [tf.zeros([steps, *shape], dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        return [tf.zeros([steps, batch, *value.shape[1:]], value.dtype) for value in tensors_of(kept)]
 
-    spans = _spans(whole + 1) if shapes else [1, whole + 1]
-    carried, buffers = _nest(
-        visit_chunk, 0, whole, spans, [blanks(span * CHUNK) for span in spans[1:]], tensors_of(carry)
-    )
-    if not isinstance(length, int) or length % CHUNK:
-        carried, tails = _loop(visit_step, 0, length % CHUNK, 1, 1, carried, blanks(CHUNK))
-        buffers = [_placed(buffer, tail, whole * CHUNK) for buffer, tail in zip(buffers, tails, strict=True)]
+    def visit_chunk(index: Tensor, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        new, values = plain.unrolled(step, with_tensors(carry, carried), _taken(chunks, index), False)
+        return tensors_of(new), tensors_of(values)
+
+    def visit_step(index: Tensor, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        new, values = step(with_tensors(carry, carried), _taken(rest, index))
+        return tensors_of(new), [tf.stack([value]) for value in tensors_of(values)]
+
+    spans = _spans(count) if tensors_of(kept) else [1, count]
+    levels = [
+        (span, span * chunk, blanks(total * chunk)) for span, total in zip(spans, spans[1:], strict=False)
+    ]
+    carried, buffers = _nest(visit_chunk, 0, whole, levels, tensors_of(carry))
+    if has_rest:
+        rest = _taken(chunks, whole)
+        carried, tails = _nest(visit_step, 0, left, [(1, 1, blanks(chunk))], carried)
+        buffers = [
+            _placed(b, tail, _corner(b, whole * chunk)) for b, tail in zip(buffers, tails, strict=True)
+        ]
     outputs = [tf.ensure_shape(buffer[:length], [first.shape[0], *buffer.shape[1:]]) for buffer in buffers]
+    outputs = [tf.reverse(value, [0]) if reverse else value for value in outputs]
     return with_tensors(carry, carried), with_tensors(kept, outputs)
 
 
 def _spans(count: Tensor) -> list[Tensor]:
-    """How many chunks one iteration covers, at each level from the innermost, and then all levels together."""
+    """How many chunks one iteration covers, at each level from the innermost; then, all levels together.
+
+    The outermost buffer is the dearest to copy, so its loop gets fewer iterations than the cube root.
+    """
     known = isinstance(count, int)
-    root = tf.cast(tf.cast(count, tf.float32) ** (1 / _LEVELS), tf.int32) + 1
-    block = (
-        max(int(count ** (1 / _LEVELS)) + 1, _SMALLEST_BLOCK) if known else tf.maximum(root, _SMALLEST_BLOCK)
+    least = min if known else tf.minimum
+    root = (
+        int(count ** (1 / 3) * 1.5)
+        if known
+        else tf.cast(tf.cast(count, tf.float32) ** (1 / 3) * 1.5, tf.int32)
     )
-    spans = [1]
-    for _ in range(_LEVELS):
-        needed = (count + spans[-1] - 1) // spans[-1]
-        spans.append(spans[-1] * (min if known else tf.minimum)(block, needed))
-        if known and spans[-1] >= count:
-            break
-    return spans
+    block = (max if known else tf.maximum)(root, _SMALLEST_BLOCK)
+    inner = least(block, count)
+    middle = inner * least(block, (count + inner - 1) // inner)
+    spans = [1, inner, middle, middle * ((count + middle - 1) // middle)]
+    return list(dict.fromkeys(spans)) if known else spans
 
 
 def _nest(
     visit: Visit,
     start: Tensor,
     stop: Tensor,
-    spans: Sequence[Tensor],
-    blanks: Sequence[list[Tensor]],
+    levels: Sequence[tuple[Tensor, Tensor, list[Tensor]]],
     carried: list[Tensor],
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Visits the chunks from `start` to `stop`, and gathers their pieces in buffers like the last of `blanks`."""
+    """Visits each index from `start` to `stop`, and gathers the pieces, in one `WHILE` for each level.
 
-    def visit_block(index: Tensor, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        return _nest(visit, index, tf.minimum(index + spans[-2], stop), spans[:-1], blanks[:-1], carried)
+    A level has the indices and the rows of output that an iteration covers, and its empty buffers.
+    """
+    *inner, (stride, rows, buffers) = levels
+    moves = [_corner(buffer, rows) for buffer in buffers]
 
-    return _loop(visit_block if len(spans) > 2 else visit, start, stop, spans[-2], CHUNK, carried, blanks[-1])
+    def body(
+        index: Tensor, carried: list[Tensor], buffers: list[Tensor], corners: list[Tensor]
+    ) -> tuple[Any, ...]:
+        following = index + stride
+        new, pieces = (
+            _nest(visit, index, tf.minimum(following, stop), inner, carried)
+            if inner
+            else visit(index, carried)
+        )
+        return (
+            following,
+            [tf.ensure_shape(value, old.shape) for value, old in zip(new, carried, strict=True)],
+            list(map(_placed, buffers, pieces, corners)),
+            [corner + move for corner, move in zip(corners, moves, strict=True)],
+        )
 
-
-def _loop(
-    visit: Visit,
-    start: Tensor,
-    stop: Tensor,
-    stride: Tensor,
-    steps: int,
-    carried: list[Tensor],
-    buffers: list[Tensor],
-) -> tuple[list[Tensor], list[Tensor]]:
-    """One `WHILE`. Each unit of its index stands for `steps` rows of the buffers."""
-
-    def body(index: Tensor, carried: list[Tensor], buffers: list[Tensor]) -> tuple[Any, ...]:
-        new, pieces = visit(index, carried)
-        new = [tf.ensure_shape(value, old.shape) for value, old in zip(new, carried, strict=True)]
-        at = (index - start) * steps
-        return index + stride, new, [_placed(b, piece, at) for b, piece in zip(buffers, pieces, strict=True)]
-
-    _, carried, buffers = tf.while_loop(lambda index, *_: index < stop, body, (start, carried, buffers))
-    return carried, buffers
+    corners = [_corner(buffer, 0) for buffer in buffers]
+    return tf.while_loop(lambda index, *_: index < stop, body, (start, carried, buffers, corners))[1:3]
 
 
-def _placed(buffer: Tensor, piece: Tensor, at: Tensor) -> Tensor:
-    corner = at * tf.constant([1] + [0] * (len(buffer.shape) - 1))
+def _corner(buffer: Tensor, row: Tensor) -> Tensor:
+    return row * tf.constant([1] + [0] * (len(buffer.shape) - 1))
+
+
+def _placed(buffer: Tensor, piece: Tensor, corner: Tensor) -> Tensor:
     return tf.ensure_shape(dynamic_update_slice(buffer, piece, corner), buffer.shape)
+
+
+def _taken(tree: Any, index: Tensor) -> Any:
+    return map_tensors(lambda value: tf.gather(value, index), tree)
 
 
 def _sizes(value: Tensor) -> list[Tensor]:
     return [tf.shape(value)[axis] if size is None else size for axis, size in enumerate(value.shape)]
-
-
-def _flipped(tree: Any) -> Any:
-    return map_tensors(lambda value: tf.reverse(value, [0]), tree)

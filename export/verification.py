@@ -46,9 +46,7 @@ def verify(
     opener: Opener = runners.open_bytes,
 ) -> Verdict:
     pairs = (
-        list(_default_cases(subject))
-        if cases is None
-        else [(case, subject.reference(case)) for case in cases]
+        list(default_cases(subject)) if cases is None else [(case, subject.reference(case)) for case in cases]
     )
     cases, expected = [case for case, _ in pairs], [outputs for _, outputs in pairs]
     actual = [joined(subject, run) for run in run_file(content, [_chunks(subject, c) for c in cases], opener)]
@@ -120,7 +118,7 @@ def _run_windows(
     return results
 
 
-def _default_cases(subject: Subject) -> Iterator[tuple[Arrays, Arrays]]:
+def default_cases(subject: Subject) -> Iterator[tuple[Arrays, Arrays]]:
     """Inputs of several sizes, each with the model's outputs. A size that the model itself refuses is left out."""
     fixed, per_step, failure = subject.length, 1.0, None
     sizes = _SIZES[:3] if fixed and not subject.streaming else _SIZES
