@@ -66,8 +66,8 @@ def _probe(job: Job) -> Findings:
     if assigns or not np.allclose(first, again, rtol=1e-6, atol=0, equal_nan=True):
         raise ValueError(
             f"{type(cell).__name__}.step is not pure: it draws random numbers or assigns to a variable, so "
-            "the backward pass could not replay it. Take randomness from `gate.noise(name, width)`, or use the "
-            "cell's `dropout` and `recurrent_dropout`."
+            "the backward pass could not replay it. Take randomness from `gate.noise(name, width)`, or use "
+            "the cell's `dropout` and `recurrent_dropout`."
         )
     # A matrix product rounds differently for another batch size, most of all on a GPU.
     return Findings(mixes_rows=not np.allclose(first[:2], fewer, rtol=5e-3, atol=1e-4, equal_nan=True))

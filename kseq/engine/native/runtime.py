@@ -47,8 +47,8 @@ def packed_bytes(target: Target, rows: int, columns: int) -> int:
 def _write_multiply(module: ir.Module, target: Target) -> None:
     """c = a @ b, or c += a @ b if `adds`. Rows of b and c are whole vectors. Strides are in bytes.
 
-    On an odd `turn` the panels are taken last to first. A matrix somewhat larger than the cache, used at every
-    step, then starts each time with the part that is still there. The sums do not change.
+    On an odd `turn` the panels are taken last to first. A matrix somewhat larger than the cache, used at
+    every step, then starts each time with the part that is still there. The sums do not change.
     """
     code = Code(module, "multiply", 13)
     c, c_row, a, a_row, a_column, b, b_panel, b_row, rows, columns, depth, adds, turn = code.args
