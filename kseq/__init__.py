@@ -3,6 +3,9 @@
 import importlib
 from types import ModuleType
 
+from kseq import quiet  # noqa: F401 (It must come before Keras is imported.)
+
+# isort: split
 from kseq.cells import (
     Cell,
     GRUCell,

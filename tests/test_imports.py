@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # A part may import only the parts before it. Modules that are not named here stand at ABOVE_LAYERS.
 ABOVE_LAYERS = "*"
-ORDER = ["arguments", "cells", "engine", "layers", ABOVE_LAYERS, "models", "export", "testing"]
+ORDER = ["arguments", "cells", "engine", "layers", ABOVE_LAYERS, "models", "export", "testing", "__main__"]
 
 
 def modules():
