@@ -10,7 +10,6 @@ from kseq import arguments
 from kseq.arguments import Tensor
 from kseq.decoding.loop import pick
 from kseq.decoding.strategy import Step, Strategy, follow, is_finite_number
-from kseq.layers.recurrent import compatible
 
 
 @arguments.register
@@ -53,7 +52,7 @@ class Sample(Strategy):
     ) -> tuple[Tensor, Tensor]:
         noise = self.draw_noise(ops.shape(tokens)[0], max_length) if noise is None else noise
         noise = ops.cast(ops.convert_to_tensor(noise), "float32")
-        if not compatible(tuple(noise.shape), (tokens.shape[0], max_length)):
+        if tuple(noise.shape[1:]) != (max_length,) or len({noise.shape[0], tokens.shape[0]} - {None}) > 1:
             raise ValueError(
                 f"`noise` must have shape (batch, max_length), here {(tokens.shape[0], max_length)}. "
                 f"Received shape {tuple(noise.shape)}."

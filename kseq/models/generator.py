@@ -119,6 +119,9 @@ class Generator(keras.Model):
         noise = [random.random((batch, self.max_length), "float32")] if "noise" in self.input_names else []
         return alone_or_together(inputs + noise)
 
+    def export_empty_inputs(self) -> list[str]:
+        return [name for name in self.input_names if name == "prompt"]
+
     def export_error(self, inputs: dict[str, Any], expected: dict[str, Any], actual: dict[str, Any]) -> float:
         return agreement.error(self.model, self.strategy, inputs, expected, actual)
 
@@ -127,7 +130,7 @@ class Generator(keras.Model):
 
 
 class Generators:
-    """Runs `generate` for one model, and keeps the loops that it compiled last. Keras does not look inside."""
+    """Runs a model's `generate`, and keeps its latest compiled loops where Keras does not track them."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple, Generator] = {}

@@ -65,7 +65,7 @@ class Tokens:
         return ids * (np.arange(length) <= last)
 
     def checked(self, value: Any) -> Any:
-        """Ids from ids, lists of any lengths, or text. A tensor that is being traced has no values to check."""
+        """Ids from ids, lists of any lengths, or text. A traced tensor has no values to check."""
         if is_text(value):
             if self.vocabulary is None:
                 raise ValueError(

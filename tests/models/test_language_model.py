@@ -7,7 +7,6 @@ from support import MinimalGatedUnit
 from tiny_models import CONDITION, TARGET, every_sentence, language_model
 
 import kseq
-from kseq.models import Vocabulary
 
 
 class UnregisteredCell(MinimalGatedUnit):
@@ -106,7 +105,7 @@ def test_a_condition_chooses_the_sentence():
 def test_text_goes_in_and_out_and_is_saved_with_the_model(split, texts, tmp_path):
     layer = keras.layers.TextVectorization(split=split, standardize=None)
     layer.adapt(texts)
-    model = kseq.LanguageModel(Vocabulary(layer), 16, cell=UnregisteredCell)
+    model = kseq.LanguageModel(kseq.Vocabulary(layer), 16, cell=UnregisteredCell)
     model.compile(keras.optimizers.Adam(0.03), metrics=["perplexity"])
     model.fit(texts * 40, batch_size=2, validation_data=texts, verbose=0)
     model.save(tmp_path / "model.keras")
@@ -142,8 +141,8 @@ def test_text_goes_in_and_out_and_is_saved_with_the_model(split, texts, tmp_path
         (lambda m: language_model(condition_dim=3).log_probability(TARGET, CONDITION), r"\(batch, 3\)"),
         (lambda m: kseq.LanguageModel(2, 4), "at least 3"),
         (lambda m: kseq.LanguageModel(5, 4, cell=kseq.GRUCell(4)), "Pass the class"),
-        (lambda m: Vocabulary(keras.layers.TextVectorization()), "adapt"),
-        (lambda m: Vocabulary(keras.layers.TextVectorization(ngrams=2)), "n-grams"),
+        (lambda m: kseq.Vocabulary(keras.layers.TextVectorization()), "adapt"),
+        (lambda m: kseq.Vocabulary(keras.layers.TextVectorization(ngrams=2)), "n-grams"),
     ],
 )
 def test_bad_input_names_the_cause(misuse, cause):
