@@ -35,6 +35,7 @@ PIECES_A_ROUND, UPDATES_A_ROUND = 400, 100
 
 def load_pieces(options):
     """The training, validation and test pieces, and the steps that they have in a beat."""
+    limit = 8 if options.quick else None
     if options.data:
         steps_per_beat = options.steps_per_beat
         pieces = piano_roll.read_midi_folder(options.data, steps_per_beat)
@@ -45,13 +46,11 @@ def load_pieces(options):
             )
     elif options.demo:
         steps_per_beat = 2
-        pieces = piano_roll.read_bundled_chorales(steps_per_beat, limit=8 if options.quick else None)
+        pieces = piano_roll.read_bundled_chorales(steps_per_beat, limit)
     else:
         splits = json.loads(common.read_text(common.fetch(*CHORALES)))
-        kept = slice(8 if options.quick else None)
-        return [
-            list(map(piano_roll.from_chords, splits[name][kept])) for name in ("train", "valid", "test")
-        ], 1
+        chorales = [splits[name][:limit] for name in ("train", "valid", "test")]
+        return [list(map(piano_roll.from_chords, split)) for split in chorales], 1
     pieces = [pieces[index] for index in np.random.permutation(len(pieces))]
     held_out = max(1, len(pieces) // 10)
     return [pieces[2 * held_out :], pieces[:held_out], pieces[held_out : 2 * held_out]], steps_per_beat
@@ -89,7 +88,9 @@ def build_keys_model():
         [
             keras.Input((None, KEYS + 1), name="keys"),
             kseq.LSTM(192, return_sequences=True, name="lstm"),
-            keras.layers.Dropout(0.3),
+            keras.layers.Dropout(0.4),
+            keras.layers.Dense(256, "relu"),
+            keras.layers.Dropout(0.25),
             keras.layers.Dense(KEYS, bias_initializer=keras.initializers.Constant(-3)),  # Most keys are up.
         ],
         name="independent_keys",
@@ -111,7 +112,7 @@ def train(model, loss, to_example, pieces, validate, shifts, batch_shape, update
     """Trains on random windows of randomly transposed pieces, and keeps the weights that validate best."""
     model.compile(keras.optimizers.AdamW(common.cosine_rate(0.01, updates), weight_decay=0.1), loss)
     batch_size, window = batch_shape
-    curves, best_weights = {"training": [], "validation": []}, None
+    training, validation, best_weights = [], [], None
     with tqdm(total=updates, desc=f"Training {model.name}") as progress:
         while progress.n < updates:
             chosen = [pieces[index] for index in np.random.permutation(len(pieces))[:PIECES_A_ROUND]]
@@ -122,22 +123,22 @@ def train(model, loss, to_example, pieces, validate, shifts, batch_shape, update
                 at = (np.random.randint(len(inputs), size=(batch_size, 1)) + np.arange(window)) % len(inputs)
                 losses.append(model.train_on_batch(inputs[at], targets[at]))
                 progress.update()
-            curves["training"].append(np.mean(losses) * targets.size / sum(map(len, chosen)))
-            curves["validation"].append(validate())
-            progress.set_postfix(validation=curves["validation"][-1])
-            if curves["validation"][-1] == min(curves["validation"]):
+            training.append(np.mean(losses) * targets.size / sum(map(len, chosen)))
+            validation.append(validate())
+            progress.set_postfix(validation=validation[-1])
+            if validation[-1] == min(validation):
                 best_weights = model.get_weights()
     model.set_weights(best_weights)
-    return curves
+    return {f"{model.name}, training": training, f"{model.name}, validation": validation}
 
 
 def learn_composer(splits, options):
     # In one key, a little music goes a long way. Small shifts from there keep it from being memorized.
     training, validation, test = (
-        [piano_roll.transpose(roll, piano_roll.shift_to_white_keys(roll)) for roll in split]
+        [piano_roll.transpose(roll, piano_roll.shift_to_common_key(roll)) for roll in split]
         for split in splits
     )
-    model, loss = build_composer(units=128 if options.demo else 256)
+    model, loss = build_composer(units=192 if options.demo else 256)
     # Held-out pieces come with no countdown, since the baseline is not told where they end either.
     score = partial(loss_per_step, model, partial(composer_example, steps_after=composer.COUNTDOWN_STEPS))
     updates = 3 if options.quick else 2400
@@ -153,7 +154,7 @@ def learn_independent_keys(splits, options):
     model, loss = build_keys_model()
     score = partial(loss_per_step, model, keys_example)
     shifts = [*range(-5, 6), 0, 0, 0, 0]  # The pieces' own keys most often.
-    updates = 3 if options.quick else 2000
+    updates = 3 if options.quick else 2500
     curves = train(model, loss, keys_example, training, partial(score, validation), shifts, (12, 48), updates)
     return curves, {"test_nll": score(test)} | common.save_and_export(model, options.out, streaming=True)
 
@@ -166,7 +167,7 @@ def read_opening(path, steps_per_beat):
 def write_piece(folder, opening, steps_per_beat, options):
     """Composes from the exported file alone."""
     run = export.load(folder / "composer.tflite")
-    shift = piano_roll.shift_to_white_keys(opening)
+    shift = piano_roll.shift_to_common_key(opening)
     steps = options.beats * steps_per_beat
     new = composer.compose(
         run, piano_roll.transpose(opening, shift), steps, options.temperature, options.seed
@@ -189,7 +190,7 @@ def main(argv=None):
     )
     parser.add_argument("--opening", type=Path, help="a MIDI file to continue")
     parser.add_argument("--beats", type=common.positive(int), default=64, help="how much to compose")
-    parser.add_argument("--temperature", type=common.positive(float), default=0.8, help="higher is bolder")
+    parser.add_argument("--temperature", type=common.positive(float), default=0.7, help="higher is bolder")
     parser.add_argument("--tempo", type=float, default=80, help="beats a minute")
     options = common.start(parser, argv)
     if options.beats > 4000 or not 30 <= options.tempo <= 400:
@@ -204,23 +205,17 @@ def main(argv=None):
 
     splits, steps_per_beat = load_pieces(options)
     opening = read_opening(options.opening, steps_per_beat)
-    learners = {"composer": learn_composer} | (
-        {} if options.demo else {"independent keys": learn_independent_keys}
-    )
-    all_curves, all_metrics = {}, {}
-    for name, learn in learners.items():
-        curves, metrics = learn(splits, options)
-        all_curves |= {f"{name}, {split}": curve for split, curve in curves.items()}
-        all_metrics |= metrics
+    curves, metrics = learn_composer(splits, options)
+    if not options.demo:
+        keys_curves, keys_metrics = learn_independent_keys(splits, options)
+        curves, metrics = curves | keys_curves, keys_metrics | metrics
     common.save_json(options.out / "composer.json", composer.TOKEN_IDS | {"steps_per_beat": steps_per_beat})
-    common.plot_learning_curve(
-        options.out / "learning_curve.png", all_curves, "nats a step", "hundred updates"
-    )
+    common.plot_learning_curve(options.out / "learning_curve.png", curves, "nats a step", "hundred updates")
     print(
-        f"Held-out loss: {all_metrics['composer_test_nll']:.2f} nats a step, against "
-        f"{all_metrics['ngram_baseline_nll']:.2f} for the count-based baseline (lower is better)."
+        f"Held-out loss: {metrics['composer_test_nll']:.2f} nats a step, against "
+        f"{metrics['ngram_baseline_nll']:.2f} for the count-based baseline (lower is better)."
     )
-    common.save_metrics(options.out, all_metrics)
+    common.save_metrics(options.out, metrics)
     write_piece(options.out, opening, steps_per_beat, options)
 
 

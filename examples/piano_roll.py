@@ -4,13 +4,14 @@ A roll has a row for each step of time and a column for each of the piano's 88 k
 silence, SOUNDING, or REPEATED where a key that is already down is struck again.
 """
 
+import gc
 import io
 import math
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mido
 import numpy as np
@@ -19,7 +20,7 @@ from matplotlib.figure import Figure
 from scipy.io import wavfile
 from tqdm import tqdm
 
-KEYS, LOWEST_PITCH = 88, 21
+KEYS, LOWEST_PITCH, MIDDLE_C = 88, 21, 60
 SOUNDING, REPEATED = 1, 2
 MAX_STEPS = 100_000
 DRUM_CHANNEL = 9
@@ -77,10 +78,12 @@ def transpose(roll: np.ndarray, semitones: int) -> np.ndarray:
     return np.pad(roll, ((0, 0), (margin, margin)))[:, margin - semitones :][:, :KEYS]
 
 
-def shift_to_white_keys(roll: np.ndarray) -> int:
-    """The smallest transposition that brings a piece closest to C major or A minor."""
-    usage = np.count_nonzero(roll, axis=0)[None]
-    return max(sorted(range(-6, 6), key=abs), key=lambda shift: transpose(usage, shift)[0] @ WHITE_KEYS)
+def shift_to_common_key(roll: np.ndarray) -> int:
+    """The transposition that brings a piece closest to C major or A minor, around middle C."""
+    _, keys = np.nonzero(roll)
+    centring = round(MIDDLE_C - LOWEST_PITCH - keys.mean()) if len(keys) else 0
+    shifts = [centring + offset for offset in sorted(range(-6, 6), key=abs)]
+    return max(shifts, key=lambda shift: WHITE_KEYS[(keys + shift) % 12].sum())
 
 
 def read_midi(path: Path, steps_per_beat: int) -> np.ndarray:
@@ -133,26 +136,28 @@ def read_bundled_chorales(steps_per_beat: int, limit: int | None = None) -> list
     """The distinct four-part Bach chorales that the music21 package ships."""
     from music21 import converter, corpus  # It takes a second, and only the demo needs it.
 
+    gc.freeze()  # Parsing makes many objects, and each collection would walk all of TensorFlow's too.
+    paths = sorted(corpus.getComposer("bach", fileExtensions=(".mxl",)))[:limit]
     pieces = {}
-    for path in tqdm(
-        sorted(corpus.getComposer("bach", fileExtensions=(".mxl",)))[:limit], "Reading chorales"
-    ):
+    for path in tqdm(paths, "Reading chorales"):
         score = converter.parse(path, forceSource=True, storePickle=False)  # Faster than filling its cache.
-        if len(score.parts) != 4:
-            continue
-        roll = from_notes(
-            Note(
-                pitch.midi, note.offset * steps_per_beat, (note.offset + note.quarterLength) * steps_per_beat
-            )
-            for note in score.flatten().notes
-            for pitch in note.pitches
-        )
-        for note in score.flatten().notes:
-            if note.tie and note.tie.type != "start" and note.offset * steps_per_beat % 1 == 0:
-                keys = [pitch.midi - LOWEST_PITCH for pitch in note.pitches]
-                roll[int(note.offset * steps_per_beat), keys] = SOUNDING
-        pieces[roll.tobytes()] = roll
+        if len(score.parts) == 4:
+            roll = from_notes(score_notes(score, steps_per_beat))
+            pieces[roll.tobytes()] = roll
     return list(pieces.values())
+
+
+def score_notes(score: Any, steps_per_beat: int) -> list[Note]:
+    """The notes of a music21 score, with tied ones joined."""
+    notes = []
+    for part in score.parts:
+        for note in part.flatten().getElementsByClass("Note"):
+            start, end = note.offset * steps_per_beat, (note.offset + note.quarterLength) * steps_per_beat
+            if notes and note.tie and note.tie.type != "start":
+                notes[-1] = notes[-1]._replace(end=end)
+            elif start < end:  # Grace notes take no time.
+                notes.append(Note(note.pitch.midi, start, end))
+    return notes
 
 
 def write_midi(path: Path, roll: np.ndarray, steps_per_beat: int, tempo: float) -> None:
@@ -192,7 +197,7 @@ def write_picture(path: Path, roll: np.ndarray, steps_per_beat: int, opening_ste
     figure = Figure(figsize=(11, 4), layout="constrained")
     axes = figure.subplots()
     pitches, starts, ends = np.array(to_notes(roll)).reshape(-1, 3).T
-    low, high = pitches.min(initial=60) - 2, pitches.max(initial=60) + 2
+    low, high = pitches.min(initial=MIDDLE_C) - 2, pitches.max(initial=MIDDLE_C) + 2
     for pitch in np.flatnonzero(~WHITE_KEYS) + LOWEST_PITCH:
         axes.axhspan(pitch - 0.5, pitch + 0.5, color="0.95", linewidth=0, zorder=0)
     for label, color, chosen in (

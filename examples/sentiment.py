@@ -106,7 +106,8 @@ def make_update(model, embed, classify, optimizer):
                     probe.watch(vectors)
                     clean_loss = loss(targets, classify([vectors, mask]))
                 worst = probe.gradient(clean_loss, vectors)
-                push = 0.15 * size(vectors) * ops.divide_no_nan(worst, size(worst))
+                # Much more than this, and a push can reverse a sentence's meaning, and training fails.
+                push = 0.06 * size(vectors) * ops.divide_no_nan(worst, size(worst))
             pushed_loss = loss(targets, classify([vectors + push, mask], training=True))
         optimizer.apply(tape.gradient(pushed_loss, model.trainable_weights), model.trainable_weights)
 

@@ -1,4 +1,5 @@
 import json
+from argparse import Namespace
 
 import common
 import composer
@@ -76,7 +77,7 @@ def test_full_run_scores_every_step_and_continues_an_opening(run_example, data_f
 def test_a_midi_folder_is_split_by_piece(run_example, tmp_path):
     for index in range(12):
         piano_roll.write_midi(tmp_path / f"{index}.mid", piano_roll.from_chords([[60 + index]]), 1, 80)
-    options = type("Options", (), {"data": tmp_path, "steps_per_beat": 4})
+    options = Namespace(data=tmp_path, steps_per_beat=4, quick=False)
     splits, steps_per_beat = music.load_pieces(options)
     assert steps_per_beat == 4 and list(map(len, splits)) == [10, 1, 1]
     assert len({roll.tobytes() for split in splits for roll in split}) == 12

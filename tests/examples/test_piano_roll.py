@@ -3,6 +3,7 @@ import mido
 import numpy as np
 import piano_roll
 import pytest
+from music21 import converter, stream
 from piano_roll import Note
 from scipy.io import wavfile
 
@@ -70,8 +71,14 @@ def test_sound_has_the_right_pitch_and_length(tmp_path):
     assert np.abs(np.fft.rfft(sound[:rate])).argmax() == 440
 
 
-def test_transposing_to_the_white_keys():
-    d_major = piano_roll.from_chords([[pitch] for pitch in (62, 64, 66, 67, 69, 71, 73, 21)])
-    assert piano_roll.shift_to_white_keys(d_major) == -2
-    moved = piano_roll.to_notes(piano_roll.transpose(d_major, -2))
-    assert [note.pitch for note in moved] == [60, 62, 64, 65, 67, 69, 71]
+@pytest.mark.parametrize("shift", [-14, -2, 0, 22])
+def test_every_key_and_octave_leads_to_the_common_key(shift):
+    scale = np.array([55, 57, 59, 60, 62, 64, 65])
+    roll = piano_roll.from_chords((scale - shift)[:, None])
+    assert piano_roll.shift_to_common_key(roll) == shift
+    assert [note.pitch for note in piano_roll.to_notes(piano_roll.transpose(roll, shift))] == list(scale)
+
+
+def test_tied_notes_of_a_score_are_joined():
+    score = stream.Score([converter.parse("tinyNotation: 4/4 c4~ c8 c8 d2")])
+    assert piano_roll.score_notes(score, 2) == [(60, 0, 3), (60, 3, 4), (62, 4, 8)]
