@@ -23,7 +23,7 @@ SHAKESPEARE = (
     "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
 )
 ROWS, WINDOW = 32, 128
-PASSES, MOST_UPDATES = 12, 1800
+PASSES, MOST_UPDATES = 12, 1500
 LONGEST_LINE = 120
 
 
@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     units = 16 if options.quick else 256
     model = kseq.LanguageModel(vocabulary, units, "lstm", 2, embedding_dim=64, dropout=0.1, name="next_token")
     updates = 10 if options.quick else int(np.clip(PASSES * len(train) // (ROWS * WINDOW), 100, MOST_UPDATES))
-    model.compile(Muon(8e-3, updates, weight_decay=0.1))
+    model.compile(Muon(7e-3, updates, weight_decay=0.1))
     history = model.fit(
         windows(train).prefetch(2),
         steps_per_epoch=updates // 10,

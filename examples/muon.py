@@ -1,4 +1,4 @@
-"""Keras's Muon optimizer, extended to the kernels of kseq's cells. In a short run it gets further than Adam."""
+"""Keras's Muon optimizer, extended to the kernels of kseq's cells. It suits short runs."""
 
 import common
 import keras
@@ -11,6 +11,7 @@ class Muon(keras.optimizers.Muon):
     def __init__(self, peak_rate: float, updates: int, weight_decay: float) -> None:
         super().__init__(
             common.cosine_rate(peak_rate, updates),
+            adam_lr_ratio=1.4,
             momentum=0.9,
             ns_steps=4,
             adam_beta_2=0.98,

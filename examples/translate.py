@@ -1,4 +1,4 @@
-"""Translates with the file that translation.py exports. It needs LiteRT and NumPy, and not TensorFlow or kseq.
+"""Translates with the file that translation.py exports. It needs LiteRT, and not TensorFlow or kseq.
 
 python examples/translate.py out/translator.tflite "Where is the station?"
 python examples/translate.py out/translator.tflite "I like your hat." --attention attention.png

@@ -31,8 +31,9 @@ TATOEBA = (
     "161c93f18da3a7e6df611ed961426613260de8af06ccf8c79c977afe5135ac44",
 )
 BATCH_TOKENS = 2200
-MOST_PASSES, MOST_UPDATES = 30, 2100
+MOST_PASSES, MOST_UPDATES = 30, 2000
 
+Pair = tuple[np.ndarray, np.ndarray]
 Split = dict[str, list[str]]  # Each source sentence, with all of its translations.
 
 
@@ -104,27 +105,31 @@ def learn_vocabulary(sentences: Iterable[str], size: int) -> kseq.Vocabulary:
     return kseq.Vocabulary(keras.layers.TextVectorization(vocabulary=tokens, standardize=None))
 
 
-def encode(split: Split, model: kseq.EncoderDecoder) -> list[tuple[np.ndarray, np.ndarray]]:
+def encode(split: Split, model: kseq.EncoderDecoder) -> list[list[Pair]]:
+    """The ids of each source sentence's pairs."""
     source, target = Pieces(model.source_vocabulary.tokens), Pieces(model.target_vocabulary.tokens)
-    return [(source.encode(text), target.encode(t)) for text, targets in split.items() for t in targets]
+    return [[(source.encode(text), target.encode(t)) for t in targets] for text, targets in split.items()]
 
 
-def batches(rows: Sequence[tuple[np.ndarray, np.ndarray]], size: int) -> tf.data.Dataset:
-    """Batches of `size` target tokens. Sorting by both sides' lengths leaves next to no padding."""
-    source_lengths, target_lengths = np.array([[len(side) for side in row] for row in rows]).T
+def batches(groups: Sequence[Sequence[Pair]], size: int) -> tf.data.Dataset:
+    """Endless batches of `size` target pieces. Sorting by both lengths leaves next to no padding."""
 
-    def epoch() -> Iterator[tuple[np.ndarray, ...]]:
-        order = np.lexsort((np.random.random(len(rows)), source_lengths, target_lengths))
-        groups = np.split(order, np.flatnonzero(np.diff(np.cumsum(target_lengths[order]) // size)) + 1)
-        for index in np.random.permutation(len(groups)):
-            yield tuple(common.pad([rows[n][side] for n in groups[index]]) for side in (0, 1))
+    def passes() -> Iterator[tuple[np.ndarray, ...]]:
+        for turn in itertools.count():
+            # Translations of one sentence mostly differ in an ending, so a pass takes only one of them.
+            rows = [pairs[(turn + n) % len(pairs)] for n, pairs in enumerate(groups)]
+            sources, targets = np.array([[len(side) for side in row] for row in rows]).T
+            order = np.lexsort((np.random.random(len(rows)), sources, targets))
+            parts = np.split(order, np.flatnonzero(np.diff(np.cumsum(targets[order]) // size)) + 1)
+            for index in np.random.permutation(len(parts)):
+                yield tuple(common.pad([rows[n][side] for n in parts[index]]) for side in (0, 1))
 
     ids = tf.TensorSpec((None, None), "int32")
-    return tf.data.Dataset.from_generator(epoch, output_signature=(ids, ids))
+    return tf.data.Dataset.from_generator(passes, output_signature=(ids, ids)).prefetch(4)
 
 
 def bleu(translations: Sequence[str], split: Split) -> float:
-    """Lower-cased sacreBLEU with all references; by character for a language that is written without spaces."""
+    """Lower-cased sacreBLEU with all references; by character for a language without spaces."""
     text = " ".join(itertools.chain(*split.values()))
     spaced = sum(unicodedata.east_asian_width(character) == "W" for character in text) < len(text) / 3
     scorer = sacrebleu.BLEU(lowercase=True, tokenize="13a" if spaced else "char")
@@ -155,20 +160,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         encoder_layers=1,
         encoder_units=units // 2,
         tie_embeddings=True,
-        dropout=0.1,
+        dropout=0.15,
         name="translator",
     )
-    rows = encode(train, model)
-    tokens = sum(len(target) for _, target in rows)
+    groups, held_out = encode(train, model), itertools.chain(*encode(validation, model))
+    tokens = sum(len(pairs[0][1]) for pairs in groups)
     size = min(BATCH_TOKENS, tokens // 20 + 1)
     updates = 10 if options.quick else options.updates or min(MOST_PASSES * tokens // size, MOST_UPDATES)
-    model.compile(Muon(9e-3, updates, weight_decay=0.05))
+    model.compile(Muon(6e-3, updates, weight_decay=0.1))
     history = model.fit(
-        batches(rows, size).repeat().prefetch(4),
+        batches(groups, size),
         steps_per_epoch=-(-updates // 10),
         epochs=10,
         shuffle=False,
-        validation_data=[common.pad(side) for side in zip(*encode(validation, model), strict=True)],
+        validation_data=[common.pad(side) for side in zip(*held_out, strict=True)],
         validation_batch_size=256,
         callbacks=[keras.callbacks.EarlyStopping(patience=10, restore_best_weights=True)],
         verbose=2,
@@ -180,9 +185,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.out / "learning_curve.png", curves, "nats a piece", "tenths of the training"
     )
 
-    longest = max(len(target) for _, target in rows)
+    longest = max(len(target) for pairs in groups for _, target in pairs)
     generator = model.generator(
-        longest + 5, kseq.Beam(options.beam, length_penalty=1.5), return_attention=True
+        longest + 5, kseq.Beam(options.beam, length_penalty=1.0), return_attention=True
     )
     report = export.to_tflite(generator, options.out / "translator.tflite")
     print(report)

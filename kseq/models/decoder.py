@@ -31,7 +31,8 @@ class Reading(NamedTuple):
 class Embedding(keras.layers.Layer):
     """A vector for every id but padding.
 
-    The table is stored at the scale of an output kernel, so that it can be one, and read at unit scale.
+    The table is stored at the scale of an output kernel, so that it can be one, and is read magnified. By the
+    usual square root of the width, it would saturate the gates once training had made it grow.
     """
 
     def __init__(self, size: int, width: int, **kwargs: Any) -> None:
@@ -43,15 +44,15 @@ class Embedding(keras.layers.Layer):
     def call(self, ids: Tensor) -> Tensor:
         # The reshape sums TensorFlow's sparse gradient once. An optimizer would do so for each use of it.
         table = ops.reshape(self.table, self.table.shape)
-        return ops.take(table, ops.maximum(ids - 1, 0), axis=0) * self.table.shape[1] ** 0.5
+        return ops.take(table, ops.maximum(ids - 1, 0), axis=0) * self.table.shape[1] ** 0.25
 
 
 class Decoder(keras.layers.Layer):
     """An embedding, recurrent layers, a head and an output layer.
 
-    Attention reads the first recurrent layer's outputs, and its result goes to the layers above and to the
-    head. No layer depends on a later one's past, so each runs over the whole sequence in one call. Layers
-    after the first are residual.
+    Each recurrent layer's outputs are attention's queries, and what they read goes to the layer above, or
+    to the head. No layer depends on a later one's past, so each runs over the whole sequence in one call.
+    Layers after the first are residual.
     """
 
     def __init__(
@@ -143,7 +144,7 @@ class Decoder(keras.layers.Layer):
             output, state = run(layer, self.dropout(inputs, training=training), initial)
             x = x + output if index else output
             states.append(list(state))
-            if context.memory is not None and not index:
+            if context.memory is not None:
                 averages, weights = attend(x, context.memory)
         return Reading(x if averages is None else ops.concatenate([x, averages], -1), states, weights)
 

@@ -185,9 +185,11 @@ class EncoderDecoder(TokenModel):
         ]
         if self.attention:
             layers = [Bidirectional(layer, name=f"both_{layer.name}") for layer in layers]
-        self.encoder = Stacked(layers, residual=len(layers) > 1, dropout=self.dropout, name="encoder")
-        self.encoder.build((None, None, width))
-        width = self.encoder.output_shape_for((None, None, width), True)[-1]
+        shape = None, None, width
+        residual = len(layers) > 1 or (self.attention and layers[0].output_shape_for(shape, True) == shape)
+        self.encoder = Stacked(layers, residual=bool(residual), dropout=self.dropout, name="encoder")
+        self.encoder.build(shape)
+        width = self.encoder.output_shape_for(shape, True)[-1]
         self._add_decoder(self.attention, width if self.attention else 0)
         self.bridge = None
         if self.attention or (self.encoder_units, self.encoder_layers) != (self.units, self.num_layers):

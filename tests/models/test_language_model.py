@@ -28,7 +28,7 @@ def test_log_probability_matches_pytorch():
     )
     for row, found in zip(TARGET, model.log_probability(TARGET), strict=True):
         ids = torch.tensor([2, *row[row > 0]]).long() - 1
-        logits = lstm(table[ids[:-1]] * 2)[0] @ table.T + bias
+        logits = lstm(table[ids[:-1]] * 4**0.25)[0] @ table.T + bias
         expected = -torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum")
         assert float(found) == pytest.approx(float(expected), abs=1e-5)
 
