@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from kseq.export import files, onnx_converter, tflite_converter, verification, worker
+from kseq.export.copies import build_from_copy
 from kseq.export.errors import ExportError
 from kseq.export.options import Options
 from kseq.export.report import Product, Report, describe
@@ -85,7 +86,8 @@ def _export(model: Any, options: Options, build: Callable[[Any, Options], Produc
     if options.target or is_stateful(model):
         options = dataclasses.replace(options, streaming=True)
     worker.start()
-    product = build(model, options)
+    on_tensorflow = keras.backend.backend() == "tensorflow"
+    product = build(model, options) if on_tensorflow else build_from_copy(build, model, options)
     files.write_all({**product.companions, options.path: product.content})
     return product.report
 
@@ -110,4 +112,15 @@ def _in_float(model: Any, options: Options, build: Callable[[Subject], bytes]) -
     subject = Subject(model, options)
     content = build(subject)
     tolerance = verification.FLOAT_TOLERANCE if options.tolerance is None else options.tolerance
-    return Product(content, describe(content, options, verification.verify(subject, content, tolerance)))
+    try:
+        verdict = verification.verify(subject, content, tolerance)
+    except verification.TooChaotic as chaos:
+        # All that can be shown of such a file is that it runs, and that the same export is right over few
+        # steps.
+        try:
+            brief = Subject(model, dataclasses.replace(options, length=verification.WINDOW))
+            sibling = build(brief)
+        except ExportError:
+            raise chaos from None
+        verdict = verification.verify(brief, sibling, tolerance)._replace(drift=chaos.drift)
+    return Product(content, describe(content, options, verdict))

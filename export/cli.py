@@ -148,4 +148,5 @@ def _latency(run: runners.Runner) -> str:
         start = time.perf_counter()
         run.feed(inputs)
         times.append(time.perf_counter() - start)
-    return f"{np.median(times) * 1e6:,.1f} us a call from Python, on one thread, with inputs of {', '.join(str(tuple(s)) for s in shapes)}"
+    given = ", ".join(str(tuple(shape)) for shape in shapes)
+    return f"{np.median(times) * 1e6:,.1f} us a call from Python, on one thread, with inputs of {given}"

@@ -15,7 +15,7 @@ _OPERATOR_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).ite
 
 
 class _AlignedBuffer:
-    """A buffer whose data starts at a multiple of 16 bytes, as the schema asks and its Python writer omits."""
+    """A buffer whose data starts at a multiple of 16 bytes, which the schema's Python writer omits."""
 
     def __init__(self, data: Any) -> None:
         self.data = b"" if data is None else bytes(data)

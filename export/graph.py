@@ -23,6 +23,11 @@ class Graph:
         return tf.compat.v1.GraphDef.FromString(self.serialized)
 
 
+def dtype_in_file(value: Any) -> str:
+    dtype = tf.as_dtype(value.dtype)
+    return "float32" if dtype.is_floating else dtype.name
+
+
 def nodes_of(definition: Any) -> list[Any]:
     return [
         *definition.node,
@@ -41,15 +46,24 @@ def freeze(function: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Sequ
 
     specs = [tf.TensorSpec(port.shape, port.dtype, f"kseq_input_{i}") for i, port in enumerate(inputs)]
     traced = tf.function(flat, autograph=False).get_concrete_function(*specs)
-    if traced.captured_inputs:  # Tensors and variables that are not Keras's.
+    if any(value.dtype == tf.resource for value in traced.captured_inputs):  # Variables that are not Keras's.
         traced = convert_variables_to_constants_v2(traced, lower_control_flow=False)
     definition = traced.graph.as_graph_def(add_shapes=True)
-    for node in nodes_of(definition):
-        node.attr.pop("_lower_using_switch_merge", None)  # Converters need loops and branches whole.
+    captured = {placeholder.op.name: value for value, placeholder in traced.graph.captures}
+    for node in definition.node:
+        if node.name in captured:
+            node.op = "Const"
+            node.attr.clear()
+            node.attr["dtype"].type = captured[node.name].dtype.as_datatype_enum
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured[node.name]))
+    for part in (*nodes_of(definition), *definition.library.function):
+        part.attr.pop("_lower_using_switch_merge", None)  # Converters need loops and branches whole,
+        part.attr.pop("_XlaMustCompile", None)  # and other functions inlined.
+        part.attr.pop("_noinline", None)
     return Graph(
         definition.SerializeToString(),
         list(inputs),
         outputs,
-        [tensor.name for tensor in traced.inputs],
+        [tensor.name for tensor in traced.inputs[: len(inputs)]],
         [tensor.name for tensor in traced.outputs],
     )

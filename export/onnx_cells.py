@@ -18,7 +18,8 @@ _ACTIVATIONS: dict[Any, tuple[Any, ...]] = {
     keras.activations.linear: ("Affine", 1.0, 0.0),
     keras.activations.hard_sigmoid: ("HardSigmoid", 1 / 6, 0.5),
 }
-# ONNX's update gate weighs the old state. These have 1 − f(z) = f(−z), so negating its weights turns it round.
+# ONNX's update gate weighs the old state. These have 1 − f(z) = f(−z), so negating its weights turns it
+# round.
 _SYMMETRIC = keras.activations.sigmoid, keras.activations.hard_sigmoid
 _ALWAYS_OPEN = 30.0  # The bias of a reset gate that is 1, to the last bit of a float.
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import onnx
 import tensorflow as tf
 
@@ -47,7 +48,7 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
             opset=OPSET,
             input_names=graph.input_tensors,
             output_names=graph.output_tensors,
-            custom_op_handlers={onnx_loop.MARKER: (onnx_loop.place_operator, [])},
+            custom_op_handlers={onnx_loop.MARKER: (onnx_loop.place_operator, []), "Erfc": (_erfc, [])},
             tensors_to_rename={tensor: port.name for tensor, port in zip(tensors, ports, strict=True)},
         )
         model = optimizer.optimize_graph(converted, catch_errors=False).make_model("")
@@ -63,6 +64,14 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
     model.producer_name, model.producer_version = "kseq", metadata["kseq"]
     onnx.helper.set_model_props(model, {"kseq": json.dumps(metadata)})
     return model.SerializeToString()
+
+
+def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:
+    """GELU is written with 1 − erf, which tf2onnx does not know by that name."""
+    one = graph.make_const(f"{name}/one", np.ones((), "float32"))
+    erf = graph.make_node("Erf", node.input, op_name_scope=name)
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 def _declare_shapes(model: Any, graph: Graph) -> None:

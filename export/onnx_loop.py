@@ -66,11 +66,9 @@ def _operator(
         input=tensors_of(inputs), token=json.dumps(description), Tout=[tf.float32] * (1 + len(state))
     )
     units = native.recurrent_kernel.shape[1]
-    leading = [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape[:2])]
-    # The marker's own shapes are unknown to the converter. These are the operator's, less its axis of directions.
-    return tf.reshape(outputs, [*leading, units]), tuple(
-        tf.reshape(value, [-1 if x.shape[1] is None else x.shape[1], units]) for value in final
-    )
+    shape = [1, x.shape[1], units]  # The first axis is for directions.
+    outputs = tf.squeeze(tf.ensure_shape(outputs, [x.shape[0], *shape]), 1)
+    return outputs, tuple(tf.squeeze(tf.ensure_shape(value, shape), 0) for value in final)
 
 
 def place_operator(graph: Any, node: Any, name: str, args: Any) -> None:

@@ -56,7 +56,7 @@ class Report(Contents):
 
     Attributes:
         max_error: The largest error that was held to `tolerance`.
-        drift: The error of the longest run, left to itself. In a chaotic model it grows though the file is right.
+        drift: The error of the longest run, left to itself. Chaos makes it grow in a right file too.
         runs: The batch size and the length of each run.
         details: What only some exports have, such as the arena's size. Each is an attribute too.
     """

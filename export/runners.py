@@ -84,7 +84,7 @@ class Runner:
 
     @property
     def state(self) -> Arrays:
-        """The carried state in float, by name: empty at the start of a stream. It can be set, to resume one."""
+        """The carried state in float, by name: empty at the start. It can be set, to resume a stream."""
         return {
             p.name: _decoded(p, self._raw_state[STATE_IN + p.name]) for p in self.states if self._raw_state
         }
@@ -115,10 +115,7 @@ class Runner:
         return outputs | _joined(pieces, 1), state
 
     def _initial(self, rows: int) -> Arrays:
-        return {
-            STATE_IN + port.name: np.full((rows, *map(int, port.shape[1:])), port.zero_point, port.dtype)  # type: ignore[arg-type]
-            for port in self.states
-        }
+        return {STATE_IN + p.name: np.full(p.sized(rows), p.zero_point, p.dtype) for p in self.states}
 
     def _as_accepted(self, port: Port) -> Port:
         port = port.resized(0, None) if self._one_row else port
@@ -132,8 +129,8 @@ def load(path: str | os.PathLike[str], threads: int = 1) -> Runner:
         return open_bytes(content, threads)
     except Exception as error:  # Each runtime has its own errors.
         raise ExportError(
-            f"{os.fspath(path)!r} is not a whole, valid TFLite or ONNX model. It may be cut short, or be another "
-            f"kind of file; export it again. The runtime says: {str(error).strip()[:300]}"
+            f"{os.fspath(path)!r} is not a whole, valid TFLite or ONNX model. It may be cut short, or be "
+            f"another kind of file; export it again. The runtime says: {str(error).strip()[:300]}"
         ) from error
 
 

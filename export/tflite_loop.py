@@ -7,6 +7,7 @@ interpreter plan its memory again at each iteration, where otherwise it does so 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -79,11 +80,11 @@ def with_shortcut(
 ) -> dict[str, Tensor]:
     """A streaming model, which takes a call of one frame with none of the loops' bookkeeping.
 
-    It always computes the first frame, and starts over if there are more: the interpreter plans the memory of an
-    `IF`'s branch at every call, which would cost more than a small model's frame.
+    It always computes the first frame, and starts over if there are more: the interpreter plans the memory of
+    an `IF`'s branch at every call, which would cost more than a small model's frame.
     """
-    first = call(looped, {**tensors, **{name: tf.gather(tensors[name], [0], axis=1) for name in timed}})
-    outputs = tf.cond(tf.shape(tensors[timed[0]])[1] > 1, lambda: call(looped, tensors), lambda: first)
+    first = call({**tensors, **{name: tf.gather(tensors[name], [0], axis=1) for name in timed}})
+    outputs = tf.cond(tf.shape(tensors[timed[0]])[1] > 1, lambda: call(tensors), lambda: first)
     return {name: outputs[name] for name in first}
 
 
@@ -122,9 +123,7 @@ def _scan(
         return tensors_of(new), [tf.stack([value]) for value in tensors_of(values)]
 
     spans = _spans(count) if tensors_of(kept) else [1, count]
-    levels = [
-        (span, span * chunk, blanks(total * chunk)) for span, total in zip(spans, spans[1:], strict=False)
-    ]
+    levels = [(span, span * chunk, blanks(total * chunk)) for span, total in itertools.pairwise(spans)]
     carried, buffers = _nest(visit_chunk, 0, whole, levels, tensors_of(carry))
     if has_rest:
         rest = _taken(chunks, whole)

@@ -1,8 +1,8 @@
 """Runs a file in its real runtime against the Keras model, before the file is written.
 
 A chaotic network doubles a rounding error every few steps, in a correct file too. So where a long run drifts
-past the tolerance, what is judged is short windows restarted from Keras's state, or, in a file with no state
-to set, the outputs that a rounding error in Keras's own weights does not move.
+past the tolerance, what is judged is the outputs that a rounding error in Keras's own weights does not move,
+and, in a streaming file, short windows restarted from Keras's state.
 """
 
 import itertools
@@ -24,6 +24,7 @@ WINDOW = 8
 _SIZES = (5, WINDOW - 1), (1, 1), (2, 37), (1, 300)  # Batch and length.
 _CHUNKS = 1, 3, 1, 16, 2, 35, 150
 _MOST_VALUES = 20_000_000  # In the inputs or outputs of one run.
+_MOST_EAGER_STEPS = 64
 _ROUNDING = 1e-6
 
 
@@ -36,6 +37,10 @@ class Verdict(NamedTuple):
 
 class TooChaotic(ExportError):
     """No output of the file is well enough determined to be compared."""
+
+    def __init__(self, message: str, drift: float = np.inf) -> None:
+        super().__init__(message)
+        self.drift = drift
 
 
 def verify(
@@ -53,37 +58,35 @@ def verify(
     sizes = [_size(subject, case) for case in cases]
     longest = max(range(len(cases)), key=lambda index: sizes[index][1])
     if rule := subject.hook("export_error"):
-        errors = [float(rule(*run)) for run in zip(cases, expected, actual, strict=True)]
-        drift = errors[longest]
+        free = errors = [float(rule(*run)) for run in zip(cases, expected, actual, strict=True)]
     else:
         scales = _scales(subject, expected)
-        errors = [_worst(wanted, got, scales) for wanted, got in zip(expected, actual, strict=True)]
-        drift = errors[longest]
-        if max(errors) > tolerance and np.isfinite(errors).all():
-            judged = []
-            for case, wanted, got, error, size in zip(cases, expected, actual, errors, sizes, strict=True):
-                if size[1] <= WINDOW:
-                    judged.append(error)
-                elif subject.streaming:
-                    judged.append(_windowed_error(subject, content, case, scales, opener))
-                else:
-                    judged.append(_determined_error(subject, case, wanted, got, scales, tolerance))
+        free = errors = [_worst(wanted, got, scales) for wanted, got in zip(expected, actual, strict=True)]
+        if max(free) > tolerance and np.isfinite(free).all():
+            judged = [
+                error
+                if length <= WINDOW
+                else _error_but_for_chaos(subject, content, opener, *run, scales, tolerance)
+                for error, (_, length), *run in zip(free, sizes, cases, expected, actual, strict=True)
+            ]
             if all(error is None for error in judged):
                 raise TooChaotic(
-                    f"The model {subject.model.name!r} is chaotic: changing its weights by {_ROUNDING:g} of their size "
-                    "changes all its outputs by more than the tolerance, so no file can be checked against it. Export "
-                    "it with `streaming=True` or a shorter length, or pass a larger `tolerance`."
+                    f"The model {subject.model.name!r} is chaotic: rounding its weights changes all its "
+                    "outputs by more than the tolerance, so no file can be checked against it. Export it "
+                    "with `streaming=True` or a shorter `length`, or pass a larger `tolerance`.",
+                    free[longest],
                 )
             errors = [error or 0.0 for error in judged]
     if not np.max(errors) <= tolerance:
         batch, length = sizes[int(np.argmax(errors))]
         raise ExportError(
             f"The exported file does not match the model {subject.model.name!r}: with a batch of {batch} and "
-            f"{length} steps the relative error is {np.max(errors):.3g}, and the tolerance is {tolerance:g}. Nothing was "
-            "written. A layer that is random at inference, or acts differently when traced, does this. If random "
-            "values are not valid inputs, pass `example_inputs`; to accept the error, pass `tolerance`."
+            f"{length} steps the relative error is {np.max(errors):.3g}, and the tolerance is {tolerance:g}. "
+            "Nothing was written. A layer that is random at inference, or acts differently when traced, does "
+            "this. If random values are not valid inputs, pass `example_inputs`; to accept the error, pass "
+            "`tolerance`."
         )
-    return Verdict(max(errors), drift, tolerance, sizes)
+    return Verdict(max(errors), free[longest], tolerance, sizes)
 
 
 def run_file(
@@ -119,24 +122,26 @@ def _run_windows(
 
 
 def default_cases(subject: Subject) -> Iterator[tuple[Arrays, Arrays]]:
-    """Inputs of several sizes, each with the model's outputs. A size that the model itself refuses is left out."""
-    fixed, per_step, failure = subject.length, 1.0, None
-    sizes = _SIZES[:3] if fixed and not subject.streaming else _SIZES
-    for batch, length in sizes:
+    """Inputs of several sizes, each with the model's outputs. A size that the model refuses is left out."""
+    fixed, values_per_step, failure = subject.length, 0.0, None
+    brief = subject.reference.unrolls or (fixed and not subject.streaming)
+    for index, (batch, length) in enumerate(_SIZES[:-1] if brief else _SIZES):
         batch = subject.batch or batch
-        length = min(length, max(WINDOW, int(_MOST_VALUES / per_step / batch)))
+        length = min(length, max(WINDOW, int(_MOST_VALUES / batch / (values_per_step or 1))))
         if fixed:
             length = fixed * (-(-length // fixed) if subject.streaming else 1)
         case = subject.draw(batch, length)
         try:
-            outputs = subject.reference(case)
+            outputs = subject.reference(case, eagerly=not index and length <= _MOST_EAGER_STEPS)
         except ExportError as error:
             failure = error
             continue
         if all(value.size for value in outputs.values()):
-            per_step = sum(value.size for value in (*case.values(), *outputs.values())) / batch / length
+            values_per_step = (
+                sum(value.size for value in (*case.values(), *outputs.values())) / batch / length
+            )
             yield case, outputs
-    if per_step == 1.0:
+    if not values_per_step:
         raise failure or ExportError(
             f"The outputs of {subject.model.name!r} are empty. Pass `example_inputs`."
         )
@@ -159,8 +164,8 @@ def _scales(subject: Subject, expected: Sequence[Arrays]) -> dict[str, float]:
     for name in expected[0]:
         if all(np.isnan(outputs[name]).all() for outputs in expected):
             raise ExportError(
-                f"The output {name!r} of {subject.model.name!r} is NaN on the inputs that were to verify it. Pass "
-                "`example_inputs` on which it is not."
+                f"The output {name!r} of {subject.model.name!r} is NaN on the inputs that were to verify "
+                "it. Pass `example_inputs` on which it is not."
             )
     return {name: max(magnitude(outputs[name]) for outputs in expected) for name in expected[0]}
 
@@ -169,6 +174,24 @@ def _worst(expected: Arrays, actual: Arrays, scales: dict[str, float]) -> float:
     return max(
         float(relative_errors(value, actual[name], scales.get(name)).max())
         for name, value in expected.items()
+    )
+
+
+def _error_but_for_chaos(
+    subject: Subject,
+    content: bytes,
+    opener: Opener,
+    case: Arrays,
+    expected: Arrays,
+    actual: Arrays,
+    scales: dict[str, float],
+    tolerance: float,
+) -> float | None:
+    error = _determined_error(subject, case, expected, actual, scales, tolerance)
+    return (
+        max(error or 0.0, _windowed_error(subject, content, case, scales, opener))
+        if subject.streaming
+        else error
     )
 
 
@@ -204,7 +227,7 @@ def _determined_error(
         if wanted.ndim < 3:
             moved, found = moved.reshape(1, 1, -1), found.reshape(1, 1, -1)
         moved, found = (x.max(axis=(0, *range(2, x.ndim))) for x in (moved, found))  # [time]
-        steady = np.maximum.accumulate(moved) <= tolerance / 2
+        steady = np.maximum.accumulate(moved) <= max(tolerance, FLOAT_TOLERANCE) / 2
         if steady.any():
             errors.append(float(found[steady].max()))
     return max(errors, default=None)

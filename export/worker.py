@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from kseq.export.errors import ExportError
 T = TypeVar("T")
 
 IDLE_SECONDS = 300
+_ROUTINE = re.compile(r"[IW]\d{4} |INFO|WARNING|To enable")
 
 # The channel is taken off standard output before anything is imported that might print.
 _BOOTSTRAP = """
@@ -61,10 +63,14 @@ class _Child:
 
     def last_words(self) -> str:
         code = self.process.wait()
-        self.log.seek(0)
-        lines = self.log.read().decode(errors="replace").strip().splitlines()[-5:]
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return "\n".join([f"({cause})", *(line[:300] for line in lines)])
+        return "\n".join([f"({cause})", *self.logged()])
+
+    def logged(self) -> list[str]:
+        """The end of what it printed for the latest question, where runtimes put the cause of an error."""
+        self.log.seek(0)
+        lines = self.log.read().decode(errors="replace").strip().splitlines()
+        return [line[:300] for line in lines if not _ROUTINE.match(line)][-5:]
 
     def close(self) -> None:
         self.process.kill()
@@ -137,8 +143,10 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
             _keeper.stop()
             raise
         _keeper.postpone_stop()
-    if not succeeded:
-        raise ExportError(value[0]) from RuntimeError(f"In the converter's process:\n{value[1]}")
+        if not succeeded:
+            message, explained, trace = value
+            cause = RuntimeError(f"In the converter's process:\n{trace}")
+            raise ExportError("\n".join([message, *([] if explained else child.logged())])) from cause
     return value
 
 
@@ -150,6 +158,11 @@ def serve(questions: IO[bytes], answers: IO[bytes]) -> None:
             try:
                 answer = pickle.dumps((True, function(*args)))
             except Exception as error:
-                answer = pickle.dumps((False, (str(error) or repr(error), traceback.format_exc())))
+                answer = pickle.dumps(
+                    (
+                        False,
+                        (str(error) or repr(error), isinstance(error, ExportError), traceback.format_exc()),
+                    )
+                )
             answers.write(answer)
             answers.flush()

@@ -15,7 +15,7 @@ from kseq import engine
 from kseq.arguments import Tensor
 from kseq.cells import Cell
 from kseq.layers.recurrent import Recurrent
-from kseq.model_inputs import ModelInputs, stepwise
+from kseq.model_inputs import ModelInputs, is_half_precision, stepwise
 from kseq.ports import Arrays, Port, name_outputs, relative_errors
 from kseq.redirect import redirect
 from kseq.rerouting import CannotStream, Memory, Rerouting, layer_paths
@@ -41,7 +41,7 @@ class _Trial(NamedTuple):
 
 
 class Chunked:
-    """The streaming form of a model. Making one tries it on a short sequence, and refuses what does not agree.
+    """The streaming form of a model. Making one tries a short sequence, and refuses what does not agree.
 
     Attributes:
         timed: The inputs that have a time axis. The others are given whole with every chunk.
@@ -52,10 +52,7 @@ class Chunked:
     def __init__(self, inputs: ModelInputs, cells: Mapping[int, Cell] | None = None) -> None:
         self._inputs, self._cells = inputs, cells or {}
         self._paths = layer_paths(inputs.model)
-        narrow = any(
-            layer.compute_dtype in ("float16", "bfloat16") for layer in inputs.model._flatten_layers()
-        )
-        self._tolerance = 3e-2 if narrow else 1e-4
+        self._tolerance = 3e-2 if is_half_precision(inputs.model) else 1e-4
         refusals = []
         for timed in inputs.time_axes():
             try:
@@ -163,15 +160,16 @@ class Chunked:
             remedy = 'A Conv1D streams with `padding="causal"` and a stride of 1.'
         error = next((trial.error for trial in (whole, *parts) if trial.error), None)
         return CannotStream(
-            f"The layer {self._paths.get(id(culprit), culprit.name)!r} ({type(culprit).__name__}) cannot stream: "
-            "it needs the future, or the whole sequence at once, so chunks would not give what the sequence "
+            f"The layer {self._paths.get(id(culprit), culprit.name)!r} ({type(culprit).__name__}) cannot "
+            "stream: it needs the future, or the whole sequence at once, so chunks would not give what the "
+            "sequence "
             f"gives. {remedy}" + (f" On a chunk, the model raised: {plain_message(error)}" if error else "")
         )
 
     def _agree(self, whole: Sequence[Tensor] | None, parts: Sequence[Sequence[Tensor] | None]) -> bool:
         if whole is None or any(part is None or len(part) != len(whole) for part in parts):
             return False
-        return all(self._kind(tensor, pieces) for tensor, *pieces in zip(whole, *parts, strict=True))  # type: ignore[misc]
+        return all(self._kind(x, [part[index] for part in parts if part]) for index, x in enumerate(whole))
 
 
 def call_for_inference(model: Any, inputs: Any) -> Any:

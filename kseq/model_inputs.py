@@ -79,10 +79,15 @@ class ModelInputs:
         for chosen in sorted(subsets, key=unlikeliness):
             yield (*certain, *(port.name for port in chosen))
 
+    def likely_timed(self) -> tuple[str, ...]:
+        """The inputs of free length, or else the likeliest ones to be sequences."""
+        free = tuple(port.name for port in self.ports if port.shape[1:2] == (None,))
+        return free or next(self.time_axes(), ())
+
     def draw(
         self, random: np.random.Generator, batch: int, length: int, timed: Collection[str] = ()
     ) -> Arrays:
-        """Values with `batch` rows, and `length` steps in the `timed` inputs and wherever the size is free."""
+        """Values of `batch` rows, and of `length` steps in the `timed` inputs and where the size is free."""
         if self._examples is None and hasattr(self.model, "export_examples"):
             drawn = keras.tree.flatten(self.model.export_examples(random, batch, length))
             return {p.name: np.asarray(value, p.dtype) for p, value in zip(self.ports, drawn, strict=True)}
@@ -143,6 +148,10 @@ def is_stateful(model: Any) -> bool:
     return any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
 
 
+def is_half_precision(model: Any) -> bool:
+    return any(layer.compute_dtype in ("float16", "bfloat16") for layer in model._flatten_layers())
+
+
 def _declared(model: Any) -> Any:
     if hasattr(model, "export_inputs"):
         return model.export_inputs()
@@ -166,8 +175,8 @@ def _observed(model: Any, examples: Any) -> Any:
     shapes = next(iter((getattr(model, "_build_shapes_dict", None) or {}).values()), None)
     if shapes is None:
         raise ValueError(
-            f"The shapes of the inputs of {model.name!r} are not known. Give the model a `keras.Input`, or pass "
-            "`example_inputs=`, a batch of what it takes."
+            f"The shapes of the inputs of {model.name!r} are not known. Give the model a `keras.Input`, or "
+            "pass `example_inputs=`, a batch of what it takes."
         )
     embeds = any(isinstance(layer, keras.layers.Embedding) for layer in model._flatten_layers())
     return keras.tree.map_shape_structure(
@@ -191,8 +200,8 @@ def _carried_dtype(name: str, dtype: str) -> str:
         return "float32"
     if "int" not in dtype and dtype != "bool":
         raise ValueError(
-            f"The input {name!r} has dtype {dtype}, but only numbers can be streamed or exported. Turn text into "
-            "token ids outside the model."
+            f"The input {name!r} has dtype {dtype}, but only numbers can be streamed or exported. Turn text "
+            "into token ids outside the model."
         )
     return dtype
 

@@ -25,6 +25,10 @@ class Port(NamedTuple):
     def resized(self, axis: int, size: int | None) -> "Port":
         return self._replace(shape=(*self.shape[:axis], size, *self.shape[axis + 1 :]))
 
+    def sized(self, rows: int) -> tuple[int, ...]:
+        """The shape for a batch of `rows`, with 1 for any other free size."""
+        return rows, *(size or 1 for size in self.shape[1:])
+
     def checked(self, value: Any) -> np.ndarray:
         """`value` as an array of this port's dtype, if that loses nothing and the shape fits."""
         array = np.asarray(value)
@@ -38,15 +42,17 @@ class Port(NamedTuple):
                 cast = array.astype(dtype)
             if cast.dtype.kind in "biu" and not np.array_equal(cast, array):
                 raise ValueError(
-                    f"The input {self.name!r} has dtype {dtype}, which cannot hold the {array.dtype} values given."
+                    f"The input {self.name!r} has dtype {dtype}, which cannot hold the {array.dtype} values "
+                    "given."
                 )
             array = cast
         if array.ndim != len(self.shape) or any(
             size is not None and size != given for size, given in zip(self.shape, array.shape, strict=True)
         ):
             raise ValueError(
-                f"The input {self.name!r} must have rank {len(self.shape)} and shape {self.shape}, where None is "
-                f"any size and the batch comes first. Received rank {array.ndim}, shape {array.shape}."
+                f"The input {self.name!r} must have rank {len(self.shape)} and shape {self.shape}, where "
+                f"None is any size and the batch comes first. Received rank {array.ndim}, shape "
+                f"{array.shape}."
             )
         return array
 
@@ -78,15 +84,16 @@ class Checker:
         for name, shape in shapes.items():
             if 0 in (shape[:1] if name in self._may_be_empty else shape):
                 raise ValueError(
-                    f"The input {name!r} is empty, with shape {shape}. The batch and the length must be at least 1."
+                    f"The input {name!r} is empty, with shape {shape}. The batch and the length must be at "
+                    "least 1."
                 )
         batches = {shape[0] for shape in shapes.values() if shape and self._batch_first}
         if len(batches) > 1:
             raise ValueError(f"The inputs must have one batch size. Received shapes {shapes}.")
         if rows and batches - {rows}:
             raise ValueError(
-                f"The stream carries the state of a batch of {rows}. Received a batch of {min(batches)}. Call "
-                "`reset()` to start another stream."
+                f"The stream carries the state of a batch of {rows}. Received a batch of {min(batches)}. "
+                "Call `reset()` to start another stream."
             )
         if len({shapes[name][1] for name in self._timed}) > 1:
             raise ValueError(
@@ -119,9 +126,8 @@ def by_name(names: Sequence[str], given: Any) -> dict[str, Any]:
         return {name: given[name] for name in names}
     if isinstance(given, Mapping) and not any(map(keras.tree.is_nested, given.values())):
         raise ValueError(f"The inputs are {list(names)}. Received {list(given)}.")
-    if len(names) == 1:
-        if not (isinstance(given, list | tuple) and given and hasattr(given[0], "shape")):
-            return {names[0]: given}
+    if len(names) == 1 and not (isinstance(given, list | tuple) and given and hasattr(given[0], "shape")):
+        return {names[0]: given}
     values = (
         given if isinstance(given, list | tuple) and len(given) == len(names) else keras.tree.flatten(given)
     )

@@ -215,7 +215,7 @@ class Rerouting:
     def _before_first_step(
         self, layer: Any, job: engine.Job, output: Any, mask: Tensor, at_zero: bool, started: Tensor | None
     ) -> Any:
-        """Until a row's first valid step here, it outputs what it last did, which is zeros in a new sequence."""
+        """Until a row's first valid step here, it outputs what it last did: zeros, in a new sequence."""
         valid = ops.cast(mask, "float32")
         if not job.sequences:
             seen = ops.max(valid, axis=1)

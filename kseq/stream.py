@@ -1,7 +1,6 @@
 """Runs a whole model chunk by chunk."""
 
 import contextlib
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,9 +23,10 @@ class Stream:
             outputs = stream(chunk)
         stream.reset()
 
-    The model may hold kseq's or Keras's recurrent layers, causal convolutions and masks. A layer that needs the
-    future is refused by name. The stream has a state of its own, so one model can serve many streams; it reads
-    the model's weights as they are at each call. Inputs and outputs are NumPy arrays, in the model's structure.
+    The model may hold kseq's or Keras's recurrent layers, causal convolutions and masks. A layer that needs
+    the future is refused by name. The stream has a state of its own, so one model can serve many streams; it
+    reads the model's weights as they are at each call. Inputs and outputs are NumPy arrays, in the model's
+    structure.
 
     Args:
         example_inputs: A batch of inputs, where the shapes are not known or random values would not do.
@@ -47,7 +47,7 @@ class Stream:
         rows = self._state[0].shape[0] if self._state else None
         values = self._checker(arguments_by_name(self._checker.names, inputs, named), rows)
         rows, frames = values[chunked.timed[0]].shape[:2]
-        state = self._state or [np.zeros((rows, port.shape[1] or 0), port.dtype) for port in chunked.states]
+        state = self._state or [np.zeros(port.sized(rows), port.dtype) for port in chunked.states]
         call = self._calls.get(frames == 1) or self._compile(frames == 1)
         results = call([*values.values(), *state])
         self._state = results[: len(state)]
@@ -93,6 +93,7 @@ class Stream:
             return [*after.values(), *keras.tree.flatten(outputs)]
 
         ports = [p.resized(1, 1) if one_frame and p.name in chunked.timed else p for p in self._checker.ports]
-        compile_call = importlib.import_module(f"{backend().__name__}.calls").compile_call
-        self._calls[one_frame] = compile_call(advance, [*ports, *chunked.states], self.model.weights)
+        self._calls[one_frame] = backend().compile_call(
+            advance, [*ports, *chunked.states], self.model.weights
+        )
         return self._calls[one_frame]

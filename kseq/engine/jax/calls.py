@@ -12,7 +12,7 @@ from kseq.arguments import Tensor
 def compile_call(
     function: Callable[[Sequence[Tensor]], list[Tensor]], specs: Sequence[Any], variables: Sequence[Any]
 ) -> Callable[[Sequence[Any]], list[Tensor]]:
-    """`function`, for arrays or tensors that fit `specs`. It sees the `variables` as they are at each call."""
+    """`function`, for arrays or tensors that fit `specs`. It reads the `variables` anew at each call."""
 
     @jax.jit
     def pure(weights: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:

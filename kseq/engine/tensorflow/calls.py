@@ -11,7 +11,7 @@ from kseq.arguments import Tensor
 def compile_call(
     function: Callable[[Sequence[Tensor]], list[Tensor]], specs: Sequence[Any], variables: Sequence[Any]
 ) -> Callable[[Sequence[Any]], list[Tensor]]:
-    """`function`, for arrays or tensors that fit `specs`. It sees the `variables` as they are at each call."""
+    """`function`, for arrays or tensors that fit `specs`. It reads the `variables` anew at each call."""
     signature = [tf.TensorSpec(spec.shape, spec.dtype) for spec in specs]
     traced = tf.function(function, autograph=False).get_concrete_function(signature)
     captured = traced.captured_inputs
