@@ -48,6 +48,18 @@ class SavesArguments(keras.layers.Layer):
         """What would make this layer again. Subclasses add the options that can change afterwards."""
         return dict(self._arguments.values)
 
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        weight = super().add_weight(*args, **kwargs)
+        self.show_to_checkpoints(
+            weight, f"weight_{len(self._trainable_variables + self._non_trainable_variables)}"
+        )
+        return weight
+
+    def show_to_checkpoints(self, part: keras.Variable | keras.layers.Layer, key: str) -> None:
+        """TensorFlow's checkpoints and SavedModels find attributes, but nothing in a list or a store."""
+        if keras.backend.backend() == "tensorflow":
+            self._track_trackable(part, f"kseq_{key}")
+
     def share_freezing(self) -> None:
         """Passes `trainable=False` on to the layers inside, which Keras's constructor does not."""
         if not self.trainable:

@@ -197,8 +197,8 @@ class _Trial:
                 else:
                     raise AssertionError(
                         f"along a random direction, the gradient for {names[index]} is {derived:.4g}, but "
-                        f"the outputs change at a rate of {measured:.4g}. Is there a `stop_gradient`, a wrong "
-                        "`custom_gradient` or a rounding operation in `step`?"
+                        f"the outputs change at a rate of {measured:.4g}. Is there a `stop_gradient`, a "
+                        "wrong `custom_gradient` or a rounding operation in `step`?"
                     )
 
     def model(self) -> keras.Model:

@@ -254,6 +254,8 @@ class Cell(arguments.SavesArguments):
             self._set_precision_of_parts()
             progress.layouts = {training: self._survey(training) for training in (False, True)}
             progress.store = self._make_store(list(progress.layouts.values()))
+            for index, layer in enumerate(self._layers):
+                self.show_to_checkpoints(layer, f"layer_{index}")
             for weight in self.weights:
                 weight._autocast = False  # Or Keras would narrow it inside a mixed-precision layer.
         return progress.store
@@ -353,8 +355,6 @@ class Cell(arguments.SavesArguments):
             return None
         total = products.matmul(x if dropout is None else x * dropout, weights.kernel, self.compute_dtype)
         return total if weights.bias is None else total + weights.bias
-
-    project = input_halves
 
     def make_gate(
         self,

@@ -62,6 +62,8 @@ class Stacked(Recurrent):
             raise ValueError("A layer in `layers` has merge_mode=None, and so two outputs. Merge them.")
         super().__init__(**{"dtype": layers[-1].dtype_policy, **kwargs})
         self.layers = list(layers)
+        for index, layer in enumerate(layers):
+            self.show_to_checkpoints(layer, f"layer_{index}")
         if self.dtype_policy.name != layers[-1].dtype_policy.name:
             self.share_policy()
         self.residual = residual

@@ -55,6 +55,8 @@ class Start:
         if layer.stateful:
             self.carried = [self._carry("carried_state", i, batch) for i in range(len(self._specs))]
             self._at_reset = [self._carry("state_at_reset", i, 1) for i in range(len(self.learned))]
+        for variable in self.variables:
+            layer.show_to_checkpoints(variable, variable.name)
 
     @property
     def variables(self) -> list[keras.Variable]:
