@@ -5,7 +5,7 @@ python benchmarks/models.py [training] [generating] [length] [memory]
 
 import argparse
 import multiprocessing
-import tempfile
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,6 @@ from keras import layers
 from timing import interleaved, print_row
 
 import kseq
-from kseq import export
 
 STOCK = {"gru": layers.GRU, "lstm": layers.LSTM}
 
@@ -105,26 +104,17 @@ def python_loop(size: int, units: int, length: int, jit: bool):
 
 def generating() -> None:
     """One greedy sentence from a GRU language model, in ms."""
-    print_row(
-        ["Vocabulary", "Units", "Tokens", "generate", "TFLite", "Python loop", "With XLA", "Ratio"], True
-    )
+    print_row(["Vocabulary", "Units", "Tokens", "generate", "Python loop", "With XLA", "Ratio"], True)
     prompt = np.array([[3]], "int32")
     for size, units, length in (70, 128, 50), (1000, 128, 15), (1000, 128, 50), (5000, 256, 50):
         model = endless(kseq.LanguageModel(size, units))
         calls = {
             "kseq": partial(model.generate, prompt, length),
-            "tflite": partial(in_tflite(model.generator(length)), prompt),
             "loop": python_loop(size, units, length, False),
             "xla": python_loop(size, units, length, True),
         }
-        own, file, *peers = (1e3 * seconds for seconds in interleaved(calls).values())
-        print_row([size, units, length, own, file, *peers, min(peers) / own])
-
-
-def in_tflite(generator: keras.Model) -> export.Runner:
-    with tempfile.TemporaryDirectory() as folder:
-        export.to_tflite(generator, Path(folder) / "generator.tflite")
-        return export.load(Path(folder) / "generator.tflite")
+        own, *peers = (1e3 * seconds for seconds in interleaved(calls, rounds=5).values())
+        print_row([size, units, length, own, *peers, min(peers) / own])
 
 
 def length() -> None:
@@ -151,6 +141,7 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*does not support masking")  # Keras, of its own layers
     parts = {part.__name__: part for part in (training, generating, length, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts)
