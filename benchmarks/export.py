@@ -212,7 +212,8 @@ class Benchmark:
         shapes = [x.shape, *[(1, units)] * (2 if cell == "LSTM" else 1)]
 
         def by_hand(x, *state):
-            return step(tf.reshape(x, (1, features)), list(state))[1]
+            output, state = step(tf.reshape(x, (1, features)), list(state))
+            return output, *state
 
         function, specs = tf.function(by_hand), [tf.TensorSpec(shape) for shape in shapes]
         state = [tf.zeros(shape) for shape in shapes[1:]]

@@ -107,4 +107,10 @@ def _scan(step: plain.Step, carry: Any, frames: Any, reverse: bool) -> tuple[Any
 
 
 def _flipped(tree: Any) -> Any:
-    return map_tensors(lambda value: tf.gather(value, tf.range(tf.shape(value)[0] - 1, -1, -1)), tree)
+    def flipped(value: Tensor) -> Tensor:
+        steps = tf.shape(value)[0]
+        return tf.gather(
+            value, steps - 1 - tf.range(steps)
+        )  # ONNX Runtime gathers nothing from a range down to 0.
+
+    return map_tensors(flipped, tree)

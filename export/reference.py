@@ -15,11 +15,11 @@ from kseq.chunking import call_for_inference
 from kseq.engine import plain
 from kseq.export.errors import as_export_error
 from kseq.export.graph import dtype_in_file
-from kseq.export.weights import initial_values, running_on
+from kseq.export.weights import initial_values, running_on, variables_of
 from kseq.model_inputs import ModelInputs, is_half_precision
 from kseq.ports import Arrays, Port, name_outputs
 from kseq.redirect import redirect
-from kseq.rerouting import Rerouting, any_length, without_cudnn
+from kseq.rerouting import Rerouting, fewer_checks, without_cudnn
 
 
 class Reference:
@@ -27,7 +27,8 @@ class Reference:
 
     def __init__(self, inputs: ModelInputs, ports: Sequence[Port]) -> None:
         self._inputs, self._model, self._ports = inputs, inputs.model, ports
-        self._values = initial_values(self._model, self._model.variables)
+        self._variables = variables_of(self._model)
+        self._values = initial_values(self._model, self._variables)
         self._random = np.random.default_rng(0)
         self._traces: dict[Any, Any] = {}
         self.unrolls = any(getattr(layer, "unroll", False) for layer in self._model._flatten_layers())
@@ -56,14 +57,14 @@ class Reference:
             return as_arrays(name_outputs(self._traced(shapes)(arrays, values)))
 
     def _call(self, tensors: Sequence[Any], values: Sequence[Any]) -> Any:
-        replacements = {**without_cudnn(), **any_length()}
+        replacements = {**without_cudnn(), **fewer_checks()}
         if not tf.executing_eagerly():  # Keras would trace the inner layer once for each step.
             target = keras.layers.TimeDistributed, "call"
             replacements[target] = Rerouting({}).replacements()[target]
         named = {port.name: tensor for port, tensor in zip(self._ports, tensors, strict=True)}
         # Half precision is a way to train. The file computes in float32, and so does its standard.
         with (
-            running_on(self._model.variables, values, plain.run, is_half_precision(self._model)),
+            running_on(self._variables, values, plain.run, is_half_precision(self._model)),
             redirect(replacements),
         ):
             return call_for_inference(self._model, self._inputs.packed(named))

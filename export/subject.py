@@ -19,7 +19,7 @@ from kseq.export.graph import Graph, dtype_in_file, freeze
 from kseq.export.options import Options
 from kseq.export.reference import Reference, as_arrays
 from kseq.export.runners import STATE_IN, STATE_OUT
-from kseq.export.weights import check_weights, initial_values, running_on
+from kseq.export.weights import check_weights, initial_values, running_on, variables_of
 from kseq.model_inputs import ModelInputs
 from kseq.ports import Arrays, Port, by_name, name_outputs
 from kseq.redirect import redirect
@@ -58,7 +58,7 @@ class Subject:
         free = self.streaming or any(None in port.shape[1:2] for port in self._inputs.ports)
         self.reference = Reference(self._inputs, self._with_length(None) if free else self.inputs)
         self._variables = [
-            *self.model.variables,
+            *variables_of(self.model),
             *(v for cell in self._cells.values() for v in cell.variables),
         ]
         self._values = initial_values(self.model, self._variables)

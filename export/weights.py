@@ -36,6 +36,14 @@ def check_weights(model: Any) -> None:
             )
 
 
+def variables_of(model: Any) -> list[Any]:
+    """Keras leaves what its stateful layers carry out of `model.variables`."""
+    stock = [
+        layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN) and layer.stateful
+    ]
+    return [*model.variables, *keras.tree.flatten([layer.states or [] for layer in stock])]
+
+
 def initial_values(model: Any, variables: Sequence[Any]) -> list[np.ndarray]:
     """The values of `variables`, with the state that a stateful layer has at the start of a sequence."""
     with keras.StatelessScope():

@@ -69,16 +69,18 @@ class Chunked:
     ) -> tuple[Any, dict[str, Tensor]]:
         """The model's outputs, in its own structure, and the next state. None is the state at the start."""
         memory = Memory(self._paths, state)
+        return self._run(values, memory), memory.after
+
+    def _run(self, values: Mapping[str, Tensor], memory: Memory) -> Any:
         with redirect(Rerouting(self._cells, memory).replacements()):
-            outputs = call_for_inference(self._inputs.model, self._inputs.packed(values))
-        return outputs, memory.after
+            return call_for_inference(self._inputs.model, self._inputs.packed(values))
 
     def _examine(self, timed: Sequence[str]) -> tuple[list[Port], list[str]]:
         values = self._inputs.draw(np.random.default_rng(0), 4, _FRAMES, timed)
         whole, parts, state = self._try(values, None), [], None
         for chunk in _CHUNKS:
             parts.append(self._try({k: v[:, chunk] if k in timed else v for k, v in values.items()}, state))
-            state = parts[-1].state if parts[-1].outputs is not None else None
+            state = parts[-1].state
         kinds = {
             name: self._kind(output, [(part.outputs or {}).get(name) for part in parts])
             for name, output in (whole.outputs or {}).items()
@@ -97,7 +99,8 @@ class Chunked:
         callers: list[Any] = [self._inputs.model]
 
         def record(original: Any, operation: Any, *args: Any, **kwargs: Any) -> Any:
-            if any(isinstance(caller, _OPAQUE) for caller in callers):
+            named = isinstance(operation, keras.layers.Layer) or isinstance(callers[-1], keras.Model)
+            if not named or any(isinstance(caller, _OPAQUE) for caller in callers):
                 return original(operation, *args, **kwargs)
             counts[id(operation)] += 1
             key, outputs = (id(operation), counts[id(operation)]), None
@@ -110,6 +113,7 @@ class Chunked:
                 callers.pop()
                 calls[key] = _Call(operation, callers[-1], _tensors(args), outputs)
 
+        memory = Memory(self._paths, state)
         tensors = {name: ops.convert_to_tensor(value) for name, value in values.items()}
         try:
             with (
@@ -117,13 +121,13 @@ class Chunked:
                 engine.override(stepwise),
                 redirect({(keras.Operation, "__call__"): record}),
             ):
-                outputs, after = self(tensors, state)
+                outputs = self._run(tensors, memory)
         except CannotStream as refusal:
             raise CannotStream(plain_message(refusal)) from None
         except Exception as error:  # A layer that is tied to one length may raise anything.
-            return _Trial(None, {}, calls, error)
+            return _Trial(None, memory.after, calls, error)
         return _Trial(
-            {name: ops.convert_to_numpy(x) for name, x in name_outputs(outputs).items()}, after, calls
+            {name: ops.convert_to_numpy(x) for name, x in name_outputs(outputs).items()}, memory.after, calls
         )
 
     def _kind(self, whole: Tensor, parts: Sequence[Tensor | None]) -> str | None:

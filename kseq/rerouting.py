@@ -1,5 +1,6 @@
 """Runs a model's layers, Keras's own included, through kseq's engine: whole, or one chunk of a stream."""
 
+import contextlib
 import math
 import re
 from collections import Counter
@@ -16,6 +17,8 @@ from kseq.engine.job import map_tensors
 from kseq.engine.plain import select
 from kseq.layers import RNN
 from kseq.redirect import Replacements, defined, redirect
+
+_SCOPE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.>-]*")  # What TensorFlow allows within a graph.
 
 
 class CannotStream(ValueError):
@@ -73,14 +76,20 @@ def without_cudnn() -> Replacements:
     }
 
 
-def any_length() -> Replacements:
-    """Lets a model that declares a fixed length take another."""
+def fewer_checks() -> Replacements:
+    """Lets a model that declares a fixed length take another, and a layer of any name be traced."""
 
     def check(original: Any, layer: Any, *args: Any) -> None:
         if not isinstance(layer, keras.Model):
             original(layer, *args)
 
-    return {defined(keras.layers.Layer, "_assert_input_compatibility"): check}
+    def scope(original: Any, layer: Any) -> Any:
+        return original(layer) if _SCOPE_NAME.fullmatch(layer.name) else contextlib.nullcontext()
+
+    return {
+        (keras.layers.Layer, "_assert_input_compatibility"): check,
+        (keras.layers.Layer, "_open_name_scope"): scope,
+    }
 
 
 class Rerouting:
@@ -96,7 +105,7 @@ class Rerouting:
     def replacements(self) -> Replacements:
         return {
             **without_cudnn(),
-            **any_length(),
+            **fewer_checks(),
             (keras.layers.RNN, "call"): self._keras_rnn,
             (RNN, "sweep"): self._kseq_rnn,
             (keras.layers.TimeDistributed, "call"): self._time_distributed,

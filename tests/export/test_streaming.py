@@ -22,6 +22,7 @@ def streamed(request, tmp_path):
 def test_a_stateful_model_carries_its_state_and_resets(ending, library, tmp_path):
     model = sequential((2, 3), library.LSTM(4, stateful=True, return_sequences=True), batch_size=2)
     x = normal(2, 6, 3)
+    kseq.reset_states(model)
     whole = in_chunks(lambda chunk: expected(model, chunk), x, [2, 2, 2])
     carried = [np.array(state) for state in model.layers[0].states]
     _, run = exported(model, tmp_path / f"m.{ending}")
