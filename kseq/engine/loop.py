@@ -276,7 +276,7 @@ class Loop:
     def _sweep(
         self, step: Step, carry: Any, frames: Any, reverse: bool, steps: Tensor | None
     ) -> tuple[Any, Any]:
-        """A `plain.Scan` that takes `tuning.unroll` steps a turn, and leaves zeros at frames it does not visit."""
+        """A `plain.Scan` that takes `tuning.unroll` steps a turn. Unvisited frames keep zeros."""
         axis, unroll, primitives = len(self.directions), self.tuning.unroll, backend()
         leading = ops.shape(tensors_of(frames)[0])[:-1]
         length = leading[axis]

@@ -15,6 +15,8 @@ from kseq.cells.cell import Cell
 from kseq.engine import plain
 from kseq.engine.job import Job, Operands, Result, map_tensors, settings_of
 
+_BESIDE_THE_STEP = "name", "seed", "build"  # Keras wraps `build` anew for each layer.
+
 
 def can_pair(jobs: Sequence[Job]) -> bool:
     """Whether these are opposite directions whose steps differ in the gates' weights alone."""
@@ -57,7 +59,7 @@ def _identity(cell: Cell) -> tuple[Any, ...]:
     return (
         type(cell),
         cell.input_dim,
-        [(key, repr(value)) for key, value in entries if key not in ("name", "seed")],
+        [(key, repr(value)) for key, value in entries if key not in _BESIDE_THE_STEP],
     )
 
 

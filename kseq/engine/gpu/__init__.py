@@ -1,1 +1,1 @@
-"""Compiles a program to one whole-sequence GPU kernel, as PTX that XLA launches."""
+"""What both backends share about GPUs."""

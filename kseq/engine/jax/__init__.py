@@ -1,7 +1,18 @@
 """JAX's part of the engine."""
 
+from kseq.engine.jax.calls import compile_call
 from kseq.engine.jax.differentiable import gradients
 from kseq.engine.jax.paths import run_all
 from kseq.engine.jax.primitives import eagerly, frame, overwrite, repeat, scan, vjp
 
-__all__ = ["eagerly", "frame", "gradients", "overwrite", "repeat", "run_all", "scan", "vjp"]
+__all__ = [
+    "compile_call",
+    "eagerly",
+    "frame",
+    "gradients",
+    "overwrite",
+    "repeat",
+    "run_all",
+    "scan",
+    "vjp",
+]

@@ -22,9 +22,22 @@ class _Residuals:
     wanted: tuple[bool, ...]
 
 
-def run(passes: Passes, operands: Operands) -> Result:
+def run(passes: Passes, operands: Operands, reference: Callable[[Operands], Result]) -> Result:
+    """`reference` is the same computation in ordinary operations. It gives the passes' own derivatives."""
     possible = tensors_of(differentiable_operands(operands))
     blank = with_tensors(operands, possible)
+
+    @jax.custom_jvp
+    def saving(given: Operands) -> tuple[Result, Any]:
+        return passes.forward(given, save=True)
+
+    @saving.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        result, saved = saving(*primals)
+        return (result, saved), (
+            jax.jvp(reference, primals, tangents)[1],
+            jax.tree.map(jnp.zeros_like, saved),
+        )
 
     @jax.custom_vjp
     def call(tensors: list[Tensor]) -> Result:
@@ -33,14 +46,30 @@ def run(passes: Passes, operands: Operands) -> Result:
     def forward(primals: list[Any]) -> tuple[Result, _Residuals]:
         tensors = [primal.value for primal in primals]
         wanted = tuple(can and primal.perturbed for can, primal in zip(possible, primals, strict=True))
-        result, saved = passes.forward(with_tensors(blank, tensors), save=True)
+        result, saved = saving(with_tensors(blank, tensors))
         return result, _Residuals(tensors, saved, wanted)
 
     def backward(kept: _Residuals, d_result: Result) -> tuple[list[Tensor | None]]:
-        given = with_tensors(blank, kept.tensors)
+        def chosen(found: Operands) -> list[Tensor | None]:
+            return [
+                d if want else None for d, want in zip(at_tensors(blank, found), kept.wanted, strict=True)
+            ]
+
+        @jax.custom_jvp
+        def first_order(given: Operands, d_result: Result, saved: Any) -> list[Tensor | None]:
+            found = chosen(passes.backward(given, saved, d_result, with_tensors(blank, kept.wanted)))
+            gaps = zip(found, kept.wanted, tensors_of(given), strict=True)
+            return [jnp.zeros_like(like) if want and d is None else d for d, want, like in gaps]
+
+        @first_order.defjvp
+        def _(primals: Any, tangents: Any) -> Any:
+            def ordinary(given: Operands, d_result: Result) -> list[Tensor | None]:
+                return chosen(*jax.vjp(reference, given)[1](d_result))
+
+            return first_order(*primals), jax.jvp(ordinary, primals[:2], tangents[:2])[1]
+
         d_result = with_tensors(d_result, map(_dense, tensors_of(d_result)))
-        found = passes.backward(given, kept.saved, d_result, with_tensors(blank, kept.wanted))
-        return ([d if want else None for d, want in zip(at_tensors(given, found), kept.wanted, strict=True)],)
+        return (first_order(with_tensors(blank, kept.tensors), d_result, kept.saved),)
 
     call.defvjp(forward, backward, symbolic_zeros=True)
     return call(tensors_of(operands))

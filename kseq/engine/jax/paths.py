@@ -1,30 +1,87 @@
-"""Chooses how JAX runs a job."""
+"""Chooses how JAX runs a job: as a native kernel, as an XLA loop, or as a plain loop."""
 
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
+import keras
 
-from kseq.engine import loop, pair
-from kseq.engine.jax import differentiable
-from kseq.engine.job import Execution, Job, Operands, Result, settings_of
-from kseq.engine.passes import Passes
+from kseq.arguments import Tensor
+from kseq.engine import loop, pair, plain
+from kseq.engine.gpu import device
+from kseq.engine.jax import custom_call, differentiable
+from kseq.engine.jax.translate import TracedStep
+from kseq.engine.job import Execution, Job, Operands, Result
+from kseq.engine.native.passes import NativePasses
+from kseq.engine.passes import Passes, tensors_of
+from kseq.engine.program import Unsupported
 from kseq.engine.recompute import Recomputed
+
+
+class _Setting(NamedTuple):
+    requested: str
+    on_cpu: bool
+    distributed: bool
+    paired: bool
 
 
 def run_all(
     jobs: Sequence[Job], operands: Sequence[Operands], requested: str
 ) -> list[tuple[Result, Execution]]:
-    if pair.can_pair(jobs):
-        result, execution = _run(jobs[0], pair.join(*operands), requested, paired=True)
+    if any(map(jax.export.is_symbolic_dim, operands[0].x.shape)):
+        exported = Execution("plain", "an exported graph must take any size")
+        return [(plain.run(job, given), exported) for job, given in zip(jobs, operands, strict=True)]
+    on_cpu = _on_cpu(operands[0].x)
+    steps = list(map(TracedStep, jobs, operands))
+    paired = bool(
+        not on_cpu and pair.can_pair(jobs) and steps[0].fingerprint == steps[1].fingerprint is not None
+    )
+    setting = _Setting(requested, on_cpu, keras.distribution.distribution() is not None, paired)
+    if paired:
+        result, execution = _run(jobs[0], pair.join(*operands), steps[0], setting)
         return [(part, execution) for part in pair.part(result)]
-    return [_run(job, given, requested, paired=False) for job, given in zip(jobs, operands, strict=True)]
+    return [_run(*each, setting) for each in zip(jobs, operands, steps, strict=True)]
 
 
-def _run(job: Job, operands: Operands, requested: str, paired: bool) -> tuple[Result, Execution]:
-    tuning = loop.FOR_CPU if jax.default_backend() == "cpu" else loop.FOR_GPU
-    key = "jax", job, settings_of(job.cell), tuning, paired
-    if key not in job.cell.compiled:
-        passes: Passes = loop.Loop(job, tuning, paired)
+def _run(job: Job, operands: Operands, step: TracedStep, setting: _Setting) -> tuple[Result, Execution]:
+    if step.fingerprint is None:
+        reason = "`step` reads a traced value that is not the cell's own"
+        return plain.run(job, operands), Execution("plain", reason)
+    key = "jax", job, setting, jax.tree.structure(operands), operands.x.shape
+    if job.cell.compiled.get(key, [None])[0] != step.fingerprint:
+        passes, execution = _choose(job, operands, step, setting)
         passes = Recomputed(passes, job) if job.recompute else passes
-        job.cell.compiled[key] = jax.jit(lambda given: differentiable.run(passes, given))
-    return job.cell.compiled[key](operands), Execution("xla", "the default on JAX")
+        reference = functools.partial(pair.run_plain if setting.paired else plain.run, job)
+        run = jax.jit(lambda given: differentiable.run(passes, given, reference))
+        job.cell.compiled[key] = step.fingerprint, run, execution
+    _, run, execution = job.cell.compiled[key]
+    return run(operands), execution
+
+
+def _choose(job: Job, operands: Operands, step: TracedStep, setting: _Setting) -> tuple[Passes, Execution]:
+    def xla(reason: str) -> tuple[Passes, Execution]:
+        tuning = loop.FOR_CPU if setting.on_cpu else loop.FOR_GPU
+        return loop.Loop(job, tuning, setting.paired), Execution("xla", reason)
+
+    if setting.requested == "xla":
+        return xla("it was asked for")
+    if not setting.on_cpu:
+        return xla("the layer runs on an accelerator")
+    if setting.distributed:
+        return xla("the model is distributed over devices")
+    if any(tensor.dtype not in ("float32", "bool") for tensor in tensors_of(operands)):
+        return xla("the native kernel is float32 only")
+    try:
+        program, derive = step.translate(operands)
+    except Unsupported as error:
+        return xla(str(error))
+    if not custom_call.available():
+        return xla("the native kernel needs POSIX threads")
+    return NativePasses(job, program, derive, custom_call.call), Execution("native", "the default on a CPU")
+
+
+def _on_cpu(x: Tensor) -> bool:
+    chosen = jax.config.jax_default_device if isinstance(x, jax.core.Tracer) else next(iter(x.devices()))
+    platform = getattr(chosen, "platform", chosen) or jax.default_backend()
+    return platform == "cpu" and not device.assumed.get()

@@ -30,7 +30,7 @@ def repeat(body: Callable[[Tensor, Any], Any], carry: Any, count: int) -> Any:
 
 
 def frame(sequence: Tensor, index: Tensor, axis: int) -> Tensor:
-    return lax.dynamic_slice_in_dim(sequence, index, 1, axis, allow_negative_indices=False)
+    return lax.dynamic_index_in_dim(sequence, index, axis, keepdims=False, allow_negative_indices=False)
 
 
 def overwrite(sequence: Tensor, part: Tensor, start: Tensor, axis: int) -> Tensor:

@@ -1,7 +1,19 @@
 """TensorFlow's part of the engine."""
 
+from kseq.engine.tensorflow.calls import compile_call
 from kseq.engine.tensorflow.differentiable import gradients
 from kseq.engine.tensorflow.paths import run_all
 from kseq.engine.tensorflow.primitives import eagerly, frame, overwrite, repeat, require_batch, scan, vjp
 
-__all__ = ["eagerly", "frame", "gradients", "overwrite", "repeat", "require_batch", "run_all", "scan", "vjp"]
+__all__ = [
+    "compile_call",
+    "eagerly",
+    "frame",
+    "gradients",
+    "overwrite",
+    "repeat",
+    "require_batch",
+    "run_all",
+    "scan",
+    "vjp",
+]

@@ -1,19 +1,16 @@
-"""TensorFlow's side of the GPU kernel."""
+"""Whether what TensorFlow is tracing will run on a GPU."""
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from kseq.engine.gpu import device
-from kseq.engine.gpu.device import Gpu
 
 
-def target() -> Gpu | None:
-    """The GPU that operations made here will run on."""
-    if assumed := device.assumed.get():
-        return assumed
-    gpus = tf.config.get_visible_devices("GPU")
-    if not gpus or tf.DeviceSpec.from_string(tf.identity(0.0).device).device_type == "CPU":
-        return None
-    return Gpu(
-        min((tf.config.experimental.get_device_details(g).get("compute_capability") or () for g in gpus))
-        or None
-    )
+def pinned_to_cpu() -> bool:
+    """Whether a `tf.device` block names the CPU: one in the graph, or one around the call that traces it."""
+    inner = None if tf.executing_eagerly() else tf.DeviceSpec.from_string(tf.identity(0.0).device).device_type
+    return (inner or context.context().device_spec.device_type) == "CPU"
+
+
+def is_target() -> bool:
+    return device.assumed.get() or (bool(tf.config.get_visible_devices("GPU")) and not pinned_to_cpu())

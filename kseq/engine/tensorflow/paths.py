@@ -1,15 +1,16 @@
 """Chooses how TensorFlow runs a job: as a native kernel, as an XLA loop, or as a plain loop."""
 
+import os
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from kseq.engine import plain
 from kseq.engine.job import Execution, Job, Operands, Result, map_tensors
+from kseq.engine.native.passes import NativePasses, usable_cores
 from kseq.engine.passes import Passes, tensors_of
 from kseq.engine.recompute import Recomputed
-from kseq.engine.tensorflow import custom_op, differentiable, translate, xla
-from kseq.engine.tensorflow.native import NativePasses
+from kseq.engine.tensorflow import custom_op, differentiable, gpu, translate, xla
 from kseq.engine.tensorflow.primitives import inside_xla
 from kseq.engine.tensorflow.saving import tracing_for_a_file
 
@@ -19,11 +20,8 @@ def run_all(
 ) -> list[tuple[Result, Execution]]:
     operands = [map_tensors(tf.convert_to_tensor, given) for given in operands]  # Reads any variables.
     executions = [_choose(job, given, requested) for job, given in zip(jobs, operands, strict=True)]
-    joinable = (
-        len(jobs) == 2 and all(e.path == "xla" for e in executions) and not any(j.recompute for j in jobs)
-    )
-    results = (joinable and xla.run_pair(jobs, operands)) or map(_run, jobs, operands, executions)
-    return list(zip(results, executions, strict=True))
+    together = all(execution.path == "xla" for execution in executions) and xla.run_pair(jobs, operands)
+    return list(zip(together or map(_run, jobs, operands, executions), executions, strict=True))
 
 
 def _run(job: Job, operands: Operands, execution: Execution) -> Result:
@@ -33,7 +31,10 @@ def _run(job: Job, operands: Operands, execution: Execution) -> Result:
     if execution.path == "native":
         traced = translate.traced(job, operands)
         assert traced.program and traced.derive
-        passes = NativePasses(job, traced.program, traced.derive)
+        threads = _threads()
+        passes = NativePasses(
+            job, traced.program, traced.derive, lambda plan, inputs: custom_op.call(plan, threads, inputs)
+        )
     else:
         passes = xla.passes(job)
     return differentiable.run(job, Recomputed(passes, job) if job.recompute else passes, operands)
@@ -48,7 +49,7 @@ def _choose(job: Job, operands: Operands, requested: str) -> Execution:
     obstacles = {
         "it was asked for": requested == "xla",
         "the model is compiled with XLA": inside_xla(),
-        "the layer runs on an accelerator": _on_accelerator(operands.x),
+        "the layer runs on an accelerator": _on_accelerator(),
         "the native kernel is float32 only": any(
             t.dtype not in (tf.float32, tf.bool) for t in tensors_of(operands)
         ),
@@ -63,7 +64,11 @@ def _choose(job: Job, operands: Operands, requested: str) -> Execution:
     return Execution("xla", reason)
 
 
-def _on_accelerator(x: tf.Tensor) -> bool:
-    if all(device.device_type == "CPU" for device in tf.config.list_logical_devices()):
-        return False
-    return tf.DeviceSpec.from_string(tf.identity(x).device).device_type != "CPU"
+def _threads() -> int:
+    allowed = tf.config.threading.get_intra_op_parallelism_threads()
+    return allowed or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or usable_cores()
+
+
+def _on_accelerator() -> bool:
+    present = any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+    return gpu.is_target() or (present and not gpu.pinned_to_cpu())

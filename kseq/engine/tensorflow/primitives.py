@@ -21,7 +21,9 @@ def inside_xla() -> bool:
 
 def require_batch(x: Tensor, size: int, message: str) -> Tensor:
     with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(x)[0], size, message)]):
-        return tf.ensure_shape(tf.identity(x), [size, *x.shape[1:]])  # XLA drops assertions, but not this.
+        checked = tf.identity(x)
+    # XLA drops assertions, but not this, whose name then has to say what is wrong.
+    return tf.ensure_shape(checked, [size, *x.shape[1:]], name=f"stateful_layer_needs_a_batch_of_{size}")
 
 
 def scan(step: Any, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
@@ -43,20 +45,24 @@ def scan(step: Any, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
 
     start = tf.constant(0), tensors_of(carry), arrays
     _, carried, arrays = tf.while_loop(lambda i, *_: i < length, body, start, maximum_iterations=length)
-    stacked = [
-        tf.ensure_shape(
-            tf.reshape(array.stack(), tf.concat([[length], tf.shape(like)], 0)),
-            [sequences[0].shape[0], *like.shape],
-        )
-        if tf.executing_eagerly() or not like.shape.is_fully_defined()
-        else array.stack()
-        for array, like in zip(arrays, tensors_of(kept), strict=True)
-    ]
+    stacked = [_stacked(a, length, like) for a, like in zip(arrays, tensors_of(kept), strict=True)]
     return with_tensors(carry, carried), with_tensors(kept, stacked)
 
 
+def _stacked(array: tf.TensorArray, length: Tensor, like: Tensor) -> Tensor:
+    """An array with no elements does not know their shape by itself."""
+    if tf.executing_eagerly():
+        return tf.reshape(array.stack(), [length, *like.shape])
+    if like.shape.is_fully_defined():
+        return array.stack()
+    whole = tf.raw_ops.TensorListStack(
+        input_handle=array.flow, element_shape=tf.shape(like), element_dtype=like.dtype
+    )
+    return tf.ensure_shape(whole, [length if isinstance(length, int) else None, *like.shape])
+
+
 def vjp(function: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any, Sequence[int]], list[Any]]]:
-    """`function(*primals)`, and `pull(cotangents, asked)`: the gradients of the primals with those indices."""
+    """`function(*primals)`, and `pull(cotangents, asked)`: the gradients of the primals at those indices."""
     primals = map_tensors(tf.identity, primals)  # One tensor may fill two places.
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(tensors_of(primals))
@@ -87,19 +93,16 @@ def repeat(body: Callable[[Tensor, Any], Any], carry: Any, count: Tensor) -> Any
 
 
 def frame(sequence: Tensor, index: Tensor, axis: int) -> Tensor:
-    """The part of `sequence` at `index`, with a size of one along `axis`."""
-    sizes = tf.where(tf.range(sequence.shape.rank) == axis, 1, tf.shape(sequence))
-    part = xla.dynamic_slice(sequence, _corner(sequence, index, axis), sizes)
-    return tf.ensure_shape(part, [*sequence.shape[:axis], 1, *sequence.shape[axis + 1 :]])
+    return tf.gather(sequence, index, axis=axis)
 
 
 def overwrite(sequence: Tensor, part: Tensor, start: Tensor, axis: int) -> Tensor:
-    return xla.dynamic_update_slice(sequence, part, _corner(sequence, start, axis))
-
-
-def _corner(sequence: Tensor, index: Tensor, axis: int) -> Tensor:
-    return tf.stack([index if other == axis else 0 for other in range(sequence.shape.rank)])
+    corner = tf.stack([start if other == axis else 0 for other in range(sequence.shape.rank)])
+    return xla.dynamic_update_slice(sequence, part, corner)
 
 
 def _shaped_like(tensors: Sequence[Tensor], tree: Any) -> list[Tensor]:
-    return [tf.ensure_shape(new, old.shape) for new, old in zip(tensors_of(tree), tensors, strict=True)]
+    pairs = zip(tensors_of(tree), tensors, strict=True)
+    return [
+        new if new.shape.is_subtype_of(old.shape) else tf.ensure_shape(new, old.shape) for new, old in pairs
+    ]

@@ -36,7 +36,8 @@ def refusal(job: Job, operands: Operands) -> str | None:
 
 
 def passes(job: Job) -> Passes:
-    return _Compiled(job, paired=False) if inside_xla() else _Padded(job)
+    compiled = _Compiled(job, paired=False)
+    return compiled if inside_xla() else _Padded(job, compiled)
 
 
 def run_pair(jobs: Sequence[Job], operands: Sequence[Operands]) -> list[Result] | None:
@@ -56,15 +57,16 @@ def _among_first(job: Job, kind: str, value: Any, count: int) -> bool:
 
 
 class _Compiled:
-    """The passes of `loop.Loop` as compiled functions, which are traced once for a cell's settings."""
+    """The loop's passes as compiled functions, which are traced once for a cell's settings."""
 
     def __init__(self, job: Job, paired: bool) -> None:
-        self._job = job
-        self._options = loop.FOR_GPU if gpu.target() else loop.FOR_CPU, paired
+        tuning = loop.FOR_GPU if gpu.is_target() else loop.FOR_CPU
+        self._passes = loop.Loop(job, tuning, paired)
+        self._job, self._options = job, (tuning, paired)
 
     def forward(self, operands: Operands, save: bool, steps: Tensor | None = None) -> tuple[Result, Any]:
         def run(operands: Operands, steps: Tensor | None) -> Any:
-            return loop.Loop(self._job, *self._options).forward(operands, save, steps)
+            return self._passes.forward(operands, save, steps)
 
         return self._call(run, ("forward", save), operands, steps)
 
@@ -72,7 +74,7 @@ class _Compiled:
         self, operands: Operands, saved: Any, d_result: Result, wanted: Operands, steps: Tensor | None = None
     ) -> Operands:
         def run(operands: Operands, saved: Any, d_result: Result, steps: Tensor | None) -> Operands:
-            return loop.Loop(self._job, *self._options).backward(operands, saved, d_result, wanted, steps)
+            return self._passes.backward(operands, saved, d_result, wanted, steps)
 
         return self._call(run, ("backward", *tensors_of(wanted)), operands, saved, d_result, steps)
 
@@ -96,8 +98,8 @@ class _Compiled:
 
 
 class _Padded:
-    def __init__(self, job: Job) -> None:
-        self._job, self._compiled = job, _Compiled(job, paired=False)
+    def __init__(self, job: Job, compiled: _Compiled) -> None:
+        self._job, self._compiled = job, compiled
 
     def forward(self, operands: Operands, save: bool) -> tuple[Result, Any]:
         if self._is_exact(operands.x):
@@ -161,8 +163,8 @@ class _Padding:
 def _checked(tensor: Tensor, axis: int, size: Tensor) -> Tensor:
     """Padding must not hide that sizes disagree."""
     message = (
-        "The sequences, `mask`, `initial_state` and `constants` of a recurrent layer must have one batch size, "
-        "and the mask the sequences' length."
+        "The sequences, `mask`, `initial_state` and `constants` of a recurrent layer must have one batch "
+        "size, and the mask the sequences' length."
     )
     with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(tensor)[axis], size, message)]):
         return tf.identity(tensor)

@@ -1,0 +1,93 @@
+"""The XLA loop on TensorFlow: how often it compiles, and what a GPU's training step holds."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import (
+    AttendingCell,
+    assert_close,
+    assert_matches_oracle,
+    differentiator,
+    mixed_mask,
+    normal,
+    random_state,
+    ready,
+)
+
+import kseq
+from kseq.engine.gpu import device
+from kseq.engine.tensorflow import xla
+
+
+@pytest.fixture(autouse=True)
+def xla_path():
+    with kseq.use_path("xla"):
+        yield
+
+
+def test_sizes_that_are_padded_give_the_same_numbers():
+    layer = ready(kseq.GRU(5, return_sequences=True, return_state=True, go_backwards=True))
+    run = differentiator(layer, "dynamic")
+    for batch, steps in (9, 17), (10, 24):
+        given = normal(batch, steps, 3), mixed_mask(batch, steps), random_state(layer, batch)
+        assert_matches_oracle(layer, *given, run=run)
+
+
+def test_a_padded_row_puts_no_nan_in_the_gradients():
+    class Normalized(kseq.Cell):
+        gates = ("a",)
+
+        def step(self, gate, state):
+            return (gate("a", state[0], keras.ops.tanh) / keras.ops.norm(gate.x, axis=-1, keepdims=True),)
+
+    layer, given = ready(kseq.RNN(Normalized(4))), ([normal(9, 4)], normal(9, 3, 3))
+    found = differentiator(layer, "eager")(*given)
+    with kseq.use_path("plain"):
+        assert_close(found, differentiator(layer, "eager")(*given))
+
+
+def test_many_sizes_share_few_shapes(monkeypatch):
+    shapes = set()
+
+    def forward(_, operands, save, steps):
+        shapes.add(tuple(operands.x.shape))
+        return kseq.engine.Result(None, operands.state), None
+
+    monkeypatch.setattr(xla._Compiled, "forward", forward)
+    layer = ready(kseq.SimpleRNN(2), features=1)
+    for batch, steps in zip(range(33, 65), range(520, 1024, 16), strict=True):
+        layer(np.zeros((batch, steps, 1), "float32"))
+    assert shapes <= {(batch, steps, 1) for batch in (40, 48, 56, 64) for steps in (768, 1024)}
+
+
+def test_padding_does_not_hide_a_state_of_another_batch_size():
+    layer = ready(kseq.SimpleRNN(2))
+    specs = tf.TensorSpec([None, None, 3]), tf.TensorSpec([None, 2])
+    call = tf.function(lambda x, state: layer(x, initial_state=[state]), input_signature=specs)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="one batch size"):
+        call(normal(3, 2, 3), normal(4, 2))
+
+
+def test_constants_of_ever_new_shapes_stop_being_compiled_for():
+    layer, paths = ready(kseq.RNN(AttendingCell(2)), constants=[normal(1, 1, 2)]), []
+    for positions in range(1, 7):
+        specs = tf.TensorSpec([1, 3, 3]), tf.TensorSpec([1, positions, 2])
+        tf.function(lambda x, memory: layer(x, constants=[memory])).get_concrete_function(*specs)
+        paths.append(layer.execution.path)
+    assert paths == ["xla"] * 4 + ["plain"] * 2
+
+
+def test_a_gpu_s_whole_training_step_compiles_with_sizes_unknown_when_traced():
+    layer = kseq.Bidirectional(kseq.GRU(4, recurrent_dropout=0.1))
+    model = keras.Sequential([keras.Input((None, 3)), keras.layers.Masking(), layer, keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    model.optimizer.build(model.trainable_variables)
+    specs = tf.TensorSpec([None, None, 3]), tf.TensorSpec([None, 1])
+    step = tf.function(lambda x, y: model.train_step((x, y)), jit_compile=True, input_signature=specs)
+    with kseq.use_path("auto"), device.assume():
+        text = step.experimental_get_compiler_ir(tf.zeros([6, 25, 3]), tf.zeros([6, 1]))(stage="hlo")
+    assert layer.execution.path == "xla"
+    loops = [line for line in text.splitlines() if " while(" in line]
+    assert loops and all("f32[12,4]" in loop for loop in loops)  # The rows of both directions
+    assert not any(f" {op}(" in text for op in ("send", "recv", "infeed", "outfeed", "custom-call"))

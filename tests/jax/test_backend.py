@@ -1,0 +1,36 @@
+"""Runs the tests that suit both backends, and those in inside/, in one process with KERAS_BACKEND=jax."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+from support import assert_close
+
+from kseq import export
+
+TESTS = Path(__file__).parent.parent
+SHARED = [
+    "test_contract.py::test_every_cell_keeps_the_contract",
+    "test_contract.py::test_cells_with_constants_keep_it",
+    "engine/test_loop.py",
+    "layers/test_masks.py",
+    "layers/test_state.py",
+]
+
+
+def test_jax_passes_the_shared_tests_and_its_models_export_under_tensorflow(tmp_path):
+    files = [str(TESTS / name) for name in (*SHARED, "jax/inside")]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files],
+        env=os.environ | {"KERAS_BACKEND": "jax", "KSEQ_HANDOVER": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    model, data = keras.saving.load_model(tmp_path / "trained.keras"), np.load(tmp_path / "trained.npz")
+    for write, name in (export.to_tflite, "trained.tflite"), (export.to_onnx, "trained.onnx"):
+        write(model, tmp_path / name)
+        assert_close(export.load(tmp_path / name)(data["x"]), data["y"])
