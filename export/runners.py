@@ -26,6 +26,9 @@ class Runner:
         metadata: What the model had stored with it, such as a vocabulary.
     """
 
+    _raw_state: Arrays
+    _rows: int | None
+
     def __init__(self, session: Session) -> None:
         self.session = session
         returned = {port.name for port in session.outputs}
@@ -79,8 +82,7 @@ class Runner:
 
     def reset(self) -> None:
         """Starts a new stream, which may have another batch size."""
-        self._raw_state: Arrays = {}
-        self._rows: int | None = None
+        self._raw_state, self._rows = {}, None
 
     @property
     def state(self) -> Arrays:

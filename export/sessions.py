@@ -21,6 +21,8 @@ class Session(Protocol):
 
 
 class LiteSession:
+    _shapes: list[tuple[int, ...]]  # Those that the interpreter has planned its memory for.
+
     def __init__(self, content: bytes, threads: int) -> None:
         self._content, self._threads, self._lock = content, threads, threading.Lock()
         self._open()
@@ -60,7 +62,7 @@ class LiteSession:
 
     def _open(self) -> None:
         self._interpreter = Interpreter(model_content=self._content, num_threads=self._threads)
-        self._shapes: list[tuple[int, ...]] = []
+        self._shapes = []
 
 
 class OnnxSession:

@@ -66,8 +66,10 @@ def verify(
             judged = [
                 error
                 if length <= WINDOW
-                else _error_but_for_chaos(subject, content, opener, *run, scales, tolerance)
-                for error, (_, length), *run in zip(free, sizes, cases, expected, actual, strict=True)
+                else _error_but_for_chaos(subject, content, opener, case, wanted, got, scales, tolerance)
+                for error, (_, length), case, wanted, got in zip(
+                    free, sizes, cases, expected, actual, strict=True
+                )
             ]
             if all(error is None for error in judged):
                 raise TooChaotic(
