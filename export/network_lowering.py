@@ -1,6 +1,6 @@
 """Rewrites a float network in the few operators that have integer kernels in both LiteRT and TFLite Micro.
 
-What each runtime lacks was found by running every operator alone, in each type. See `quantization_integer` too.
+What each runtime lacks was found by running every operator alone, in each type.
 """
 
 import dataclasses
@@ -49,6 +49,8 @@ MOVERS = RESHAPES | {
     ),
     *("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "DYNAMIC_UPDATE_SLICE"),
 }
+INFINITE = 1e8
+_NEVER = 40.0
 _MOST_JOINED = 10  # The inputs of Micro's CONCATENATION.
 _OPTIONS = {"ADD": "Add", "SUB": "Sub", "MUL": "Mul", "DIV": "Div"}
 
@@ -58,6 +60,7 @@ def lower(network: Network, micro: bool, integer: bool) -> Network:
     if integer:
         rules |= {"SQRT": _square_root} if micro else {"RSQRT": _inverse_root}
         _make_ids_integers(network)
+        _tame_infinities(network)
     builder = _Builder()
     for operator in network.operators:
         rule, start = rules.get(operator.name), len(builder.operators)
@@ -204,6 +207,15 @@ def _make_ids_integers(network: Network) -> None:
                 tensor.dtype = np.dtype("int32")
             for operator in tests:
                 operator.inputs[1] = constant(operator.inputs[1].data, "int32")
+
+
+def _tame_infinities(network: Network) -> None:
+    """A score of -1e9 or -inf stands for "never", which a number that leaves room for the others does too."""
+    for operator in network.operators:
+        if operator.name in ("ADD", "SUB", "MUL", "SELECT", "SELECT_V2", "PADV2", "FULLY_CONNECTED"):
+            for index, x in enumerate(operator.inputs):
+                if x and x.is_float and x.data is not None and (huge := np.abs(x.data) >= INFINITE).any():
+                    operator.inputs[index] = constant(np.where(huge, np.sign(x.data) * _NEVER, x.data))
 
 
 def _is_whole(tensor: Tensor) -> bool:

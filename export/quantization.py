@@ -118,16 +118,16 @@ def _check_options(options: Options) -> None:
         micro.require_interpreter()
     if options.quantize and options.calibration is None:
         raise ExportError(
-            f'`quantize="{options.quantize}"` needs `calibration`: some whole input sequences, from which the ranges '
-            'of the state are found. With no data, use `quantize="dynamic"`.'
+            f'`quantize="{options.quantize}"` needs `calibration`: some whole input sequences, from '
+            'which the ranges of the state are found. With no data, use `quantize="dynamic"`.'
         )
 
 
 def _loop_free_graph(subject: Subject, rows: int | None) -> Graph:
     if subject.timed and not subject.streaming and not subject.length:
         raise ExportError(
-            f"An integer file has no loop, and {subject.model.name!r} takes sequences of any length. Pass `length=` "
-            "to unroll that many steps, or `streaming=True` for one frame a call."
+            f"An integer file has no loop, and {subject.model.name!r} takes sequences of any length. Pass "
+            "`length=` to unroll that many steps, or `streaming=True` for one frame a call."
         )
     steps = 0
 
@@ -137,9 +137,9 @@ def _loop_free_graph(subject: Subject, rows: int | None) -> Graph:
         steps += length or 0
         if length is None or steps > MOST_UNROLLED_STEPS:
             raise ExportError(
-                f"An integer file unrolls at most {MOST_UNROLLED_STEPS} steps, over all its layers and directions, and "
-                f"{subject.model.name!r} needs more, or a number that varies. Pass `streaming=True`, a shorter "
-                '`length`, or `quantize="dynamic"`.'
+                f"An integer file unrolls at most {MOST_UNROLLED_STEPS} steps, over all its layers and "
+                f"directions, and {subject.model.name!r} needs more, or a number that varies. Pass "
+                '`streaming=True`, a shorter `length`, or `quantize="dynamic"`.'
             )
         return tflite_loop.unrolled(job, operands)
 

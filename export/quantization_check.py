@@ -1,6 +1,6 @@
 """Holds a quantized file to its model, on the file's own carried state.
 
-One frame near a decision can change by all of a probability in a sound file, so the largest error says little.
+One frame near a decision can flip a probability in a sound file, so the largest error says little.
 The measure is the root mean square of the error, relative to that of the output, in each quarter of the runs.
 
 A network that never trained on long streams can latch onto another answer for a while after any disturbance
@@ -15,6 +15,7 @@ import numpy as np
 
 from kseq.export import runners, verification
 from kseq.export.errors import ExportError
+from kseq.export.network_lowering import INFINITE
 from kseq.export.quantization_data import Runs, steps
 from kseq.export.subject import Subject
 from kseq.export.worker import isolated
@@ -88,6 +89,11 @@ class _Judge:
                     outputs if outputs and (self._sizes or expected) else subject.reference(chunk)
                 )
         actual = isolated(_run, self._content, windows, self._opener)
+        for wanted, got in zip(expected, actual, strict=True):
+            for name in wanted:  # No integer holds a score of "never", and it would swamp the measure.
+                if wanted[name].dtype.kind == "f" and wanted[name].shape == got[name].shape:
+                    never = (wanted[name] <= -INFINITE) & (got[name] < 0)
+                    wanted[name], got[name] = np.where(never, 0, wanted[name]), np.where(never, 0, got[name])
         self._sizes = self._sizes or {
             name: float(np.mean([np.mean(np.square(run[name], dtype="float64")) for run in expected])) or 1.0
             for name in expected[0]
@@ -137,8 +143,8 @@ def _is_apart(errors: Errors, limit: float) -> bool:
 
 def _refusal(subject: Subject, errors: Sequence[float], where: str, rule: str) -> ExportError:
     return ExportError(
-        f"The quantized file does not match the model {subject.model.name!r}. Over {where}, its relative error "
-        f"goes {', '.join(f'{error:.2g}' for error in errors)} from start to end, and {rule}. Nothing was written. "
-        'Pass `calibration` that is as long and as varied as real input, or keep more bits ("int16x8", then '
-        '"dynamic", then "float16"). To accept the error, pass `tolerance`.'
+        f"The quantized file does not match the model {subject.model.name!r}. Over {where}, its relative "
+        f"error goes {', '.join(f'{error:.2g}' for error in errors)} from start to end, and {rule}. Nothing "
+        "was written. Pass `calibration` that is as long and as varied as real input, or keep more bits "
+        '("int16x8", then "dynamic", then "float16"). To accept the error, pass `tolerance`.'
     )

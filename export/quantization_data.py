@@ -30,7 +30,7 @@ def read_runs(subject: Subject, calibration: Any, rows: int | None) -> Runs:
         sequences = [s for s in itertools.islice(_rows(batches), MOST_SEQUENCES) if steps(subject, s)]
     except (TypeError, ValueError) as error:
         raise ExportError(
-            f"`calibration` must be whole input sequences, without labels, as an array or an iterable. {error}"
+            f"`calibration` must be an array or an iterable of input sequences, with no labels. {error}"
         ) from error
     if not sequences:
         raise ExportError("`calibration` is empty. Pass some whole input sequences, like those in real use.")

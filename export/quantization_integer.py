@@ -81,9 +81,8 @@ class Quantizer:
     def __call__(self, plan: Plan) -> Network:
         network, ranges = self._network, self._ranges
         self._operators, self._versions = [], {}
-        carried = dict(ranges.states)
-        for tensor in network.inputs.values():
-            if tensor in carried:
+        for name, tensor in network.inputs.items():
+            if name in ranges.states:
                 bits = plan.products if ranges.readers(tensor) <= PRODUCTS else plan.rest
                 self._new(tensor, ranges.grid(tensor, bits))
             elif tensor.is_float:
@@ -92,8 +91,8 @@ class Quantizer:
             self._rewrite(operator, plan)
         inputs = {name: self._first(tensor) for name, tensor in network.inputs.items()}
         outputs = {name: self._in_bits(tensor, plan.ports) for name, tensor in network.outputs.items()}
-        for name, (before, after) in zip(ranges.state_outputs, ranges.states, strict=True):
-            outputs[name] = self._on(after, self._first(before).grid)
+        for before, after in ranges.states.items():
+            outputs[after] = self._on(network.outputs[after], inputs[before].grid)
         return Network(self._operators, inputs, outputs, network.metadata).pruned()
 
     def _rewrite(self, op: Operator, plan: Plan) -> None:
@@ -195,7 +194,7 @@ class Quantizer:
         return result
 
     def _reachable(self, op: Operator, divisor: Any, grid: Any) -> Grid:
-        """A layer norm's 1 / sqrt(epsilon), met at a zero state where it scales nothing, must not set the range."""
+        """A layer norm's 1 / sqrt(epsilon), which only ever scales zeros, must not set the range."""
         if op.name == "RSQRT":
             limit = divisor.scale**-0.5
         else:

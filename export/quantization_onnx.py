@@ -55,7 +55,7 @@ def _move_weights_into_loops(graph: Any) -> None:
 
 
 def _shrink_the_rest(graph: Any) -> None:
-    """The runtime widens these once, as it loads the file: so they are a quarter the size, and as fast as float."""
+    """The runtime widens these once, on loading: they are a quarter the size, and as fast as float."""
     nodes, initializers = [], []
     for tensor in graph.initializer:
         weights, name = numpy_helper.to_array(tensor), tensor.name

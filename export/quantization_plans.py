@@ -24,6 +24,8 @@ _CHUNK = 8
 def integer_file(network: Network, runs: Runs, plans: Sequence[Plan], micro: bool) -> tuple[bytes, Plan]:
     quantizer = Quantizer(network, Ranges(network, runs), micro)
     *cheaper, best = plans
+    if micro:  # The conversions between two widths would take more arena than 8-bit products save.
+        cheaper = [plan for plan in cheaper if plan.products == plan.rest]
     fallback = networks.write(quantizer(best))
     if cheaper:
         trials = [runs.sequences[:_MOST_TRIED], *([[runs.stream]] if runs.stream else [])]

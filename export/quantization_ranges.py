@@ -35,19 +35,17 @@ class Ranges:
     """The interval of each float tensor. Tensors that must share a scale, or a role in time, share one.
 
     Attributes:
+        states: For the name of each state's input, that of its output.
         grams: For the weights of each FULLY_CONNECTED, the sum of xxᵀ over its inputs x, and their count.
     """
 
     def __init__(self, network: Network, runs: Runs) -> None:
         self._network = network
-        self.states = [
-            (t, network.outputs[STATE_OUT + n.removeprefix(STATE_IN)]) for n, t in _states(network)
-        ]
-        self.state_outputs = [STATE_OUT + name.removeprefix(STATE_IN) for name, _ in _states(network)]
+        self.states = _states(network)
         self.grams: dict[Tensor, tuple[np.ndarray, int]] = {}
         clips = _clips(network)
-        self._groups = _group(network, self.states, clips)
-        self._stateful = {self._groups[state] for state, _ in self.states}
+        self._groups = _group(network, clips)
+        self._stateful = {self._groups[network.inputs[name]] for name in self.states}
         self._readers: dict[Tensor, set[str]] = defaultdict(set)
         self._bounds = {self._groups[tensor]: bounds for tensor, bounds in clips.items()}
         for operator in network.operators:
@@ -104,9 +102,7 @@ class Ranges:
                     raise ExportError(
                         "The model computes NaN or infinity on `calibration`, which no integer can hold."
                     )
-                if (
-                    group in paddings
-                ):  # A mask value such as -999 takes the lowest code, and none of the range.
+                if group in paddings:  # A mask value such as -999 takes an end code, and none of the range.
                     values = values[values != paddings[group]]
                 low, high = intervals.get(group, (0.0, 0.0))
                 intervals[group] = float(values.min(initial=low)), float(values.max(initial=high))
@@ -138,19 +134,16 @@ def _clips(network: Network) -> dict[Tensor, tuple[float, float]]:
     return found
 
 
-def _states(network: Network) -> list[tuple[str, Tensor]]:
-    return [
-        (n, t) for n, t in network.inputs.items() if STATE_OUT + n.removeprefix(STATE_IN) in network.outputs
-    ]
+def _states(network: Network) -> dict[str, str]:
+    pairs = {name: STATE_OUT + name.removeprefix(STATE_IN) for name in network.inputs}
+    return {before: after for before, after in pairs.items() if after in network.outputs}
 
 
 def _tests_value(operator: Any) -> bool:
     return operator.name in ("EQUAL", "NOT_EQUAL") and np.size(operator.inputs[1].data) == 1
 
 
-def _group(
-    network: Network, states: Sequence[tuple[Tensor, Tensor]], clips: Container[Tensor]
-) -> dict[Tensor, Tensor]:
+def _group(network: Network, clips: Container[Tensor]) -> dict[Tensor, Tensor]:
     """Maps each float tensor that is computed or given to one that stands for its group."""
     produced = (tensor for operator in network.operators for tensor in operator.outputs)
     parents = {tensor: tensor for tensor in (*network.inputs.values(), *produced) if tensor.is_float}
@@ -163,6 +156,7 @@ def _group(
     # What is clipped on both sides starts afresh: its input may have any range.
     tied = [(*op.inputs, *op.outputs) for op in network.operators if op.name in MOVERS | COMPARISONS]
     tied = [tensors for tensors in tied if tensors[-1] not in clips]
+    states = [(network.inputs[before], network.outputs[after]) for before, after in _states(network).items()]
     for tensors in (*states, *tied, *_same_at_each_step(network)):
         for a, b in itertools.pairwise(tensor for tensor in tensors if tensor in parents):
             parents[root(a)] = root(b)
@@ -170,7 +164,7 @@ def _group(
 
 
 def _same_at_each_step(network: Network) -> list[list[Tensor]]:
-    """An unrolled step sees too few values to go by, so it pools them with the steps that were computed alike."""
+    """An unrolled step sees too few values to go by, so it pools them with the steps computed alike."""
     marks: dict[Tensor, int] = {}
 
     def mark(tensor: Any) -> int:
@@ -202,12 +196,12 @@ def _watch(network: Network, tensors: Sequence[Tensor], runs: Sequence[Arrays]) 
         for run in runs:
             feed = {name: value.astype(network.inputs[name].dtype) for name, value in run.items()}
             rows = len(next(iter(feed.values())))
-            state = {name: np.zeros((rows, *tensor.shape[1:]), "float32") for name, tensor in states}
+            state = {name: np.zeros((rows, *network.inputs[name].shape[1:]), "float32") for name in states}
             size = network.inputs[timed[0]].shape[1] if states else 0
             for t in range(0, feed[timed[0]].shape[1], size) if states else [0]:
                 given = feed | state | {name: feed[name][:, t : t + size] for name in timed if states}
                 results = session.run(given)
-                state = {name: results[STATE_OUT + name.removeprefix(STATE_IN)] for name in state}
+                state = {name: results[after] for name, after in states.items()}
                 yield results | given
 
     remaining = calls()

@@ -1,4 +1,4 @@
-"""Quantization-aware training: recurrent layers that meet int8's rounding while they can still adapt to it."""
+"""Quantization-aware training: recurrent layers that meet int8's rounding while they can still adapt."""
 
 import math
 from typing import Any
@@ -69,8 +69,8 @@ def _rounded(value: Tensor, limit: Tensor) -> Tensor:
 def quantization_aware(model: Any, limit: float = 4.0) -> Any:
     """A copy of a Sequential or functional model whose recurrent layers simulate int8 in `fit`.
 
-    Train it for a while, then export it with `quantize="int8"`: the file has 8 bits throughout, and each state
-    has the range that was learned. `limit` is where those ranges start.
+    Train it for a while, then export it with `quantize="int8"`: the file has 8 bits throughout, and each
+    state has the range that was learned. `limit` is where those ranges start.
     """
     if any(isinstance(layer, keras.layers.RNN) for layer in getattr(model, "_flatten_layers", list)()):
         model = from_keras(model)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -108,16 +109,21 @@ DUMP = r"""
 #include "9 lives.h"
 #define M(x) model_9_lives_##x
 static void text(const char* name) { printf("[\""); for (; *name; name++) printf("%02x", *name & 255); }
-static void tensor(KseqTensor t) { text(t.name); printf("\", %d, %d, %.9g, %d]\n", t.index, t.bytes, t.scale, t.zero_point); }
+static void tensor(KseqTensor t) {
+  text(t.name);
+  printf("\", %d, %d, %.9g, %d]\n", t.index, t.bytes, t.scale, t.zero_point);
+}
 int main(void) {
   FILE* file = fopen("copy.tflite", "wb");
   fwrite(M(model), 1, MODEL_9_LIVES_MODEL_BYTES, file);
   fclose(file);
-  printf("[%d, %d, %d]\n", MODEL_9_LIVES_ARENA_SIZE, (int)sizeof M(initial_state), (int)((uintptr_t)M(model) % 16));
+  printf("[%d, %d, %d]\n", MODEL_9_LIVES_ARENA_SIZE, (int)sizeof M(initial_state),
+         (int)((uintptr_t)M(model) % 16));
   tensor(M(inputs)[0]);
   tensor(M(outputs)[0]);
   for (int i = 0; i < MODEL_9_LIVES_STATE_COUNT; i++)
-    printf("[%d, %d, %d, %d]\n", M(states)[i].input, M(states)[i].output, M(states)[i].offset, M(states)[i].bytes);
+    printf("[%d, %d, %d, %d]\n", M(states)[i].input, M(states)[i].output,
+           M(states)[i].offset, M(states)[i].bytes);
   return 0;
 }
 """
@@ -148,6 +154,40 @@ def test_header_alone_is_enough_to_run_the_model(path):
         for _, index, offset, size in states:
             saved[offset : offset + size] = interpreter.get_output(index).tobytes()
     assert_near(np.concatenate(outputs, 1), model(X), 0.06)
+
+
+# The few declarations of Micro's that the manual's loop uses.
+MICRO_API = """
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+enum TfLiteStatus { kTfLiteOk };
+struct TfLiteTensor { union { int8_t* int8; char* raw; } data; };
+namespace tflite {
+const void* GetModel(const void*);
+template <unsigned N> struct MicroMutableOpResolver {
+  void AddAdd(), AddConcatenation(), AddFullyConnected(), AddLogistic(), AddMul(), AddQuantize();
+  void AddReshape(), AddSplit(), AddSub(), AddTanh();
+};
+struct MicroInterpreter {
+  template <class Resolver> MicroInterpreter(const void*, const Resolver&, uint8_t*, size_t) {}
+  TfLiteStatus AllocateTensors(), Invoke();
+  TfLiteTensor *input(size_t), *output(size_t);
+};
+}
+"""
+
+
+@needs_compiler
+def test_the_manuals_loop_compiles_with_the_header(path):
+    folder, page = path.parent, Path(__file__).parents[2] / "docs/microcontrollers.md"
+    options = {"target": "micro", "quantize": "int8", "calibration": CALIBRATION}
+    export.to_tflite(build(kseq.GRU(4)), folder / "words.tflite", **options)
+    (include := folder / "tensorflow/lite/micro").mkdir(parents=True)
+    (include / "micro_interpreter.h").write_text(MICRO_API)
+    (include / "micro_mutable_op_resolver.h").write_text("")
+    (folder / "loop.cc").write_text(page.read_text("utf-8").split("```cpp")[1].split("```")[0])
+    subprocess.run(["g++", "-Wall", "-Werror", "-c", "loop.cc"], cwd=folder, check=True)
 
 
 @pytest.mark.parametrize(
