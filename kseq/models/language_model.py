@@ -88,7 +88,9 @@ class LanguageModel(TokenModel):
 
     @property
     def data_inputs(self) -> Sequence[Input]:
-        return [self.target, Floats("condition", self.condition_dim, 2)][: 2 if self.condition_dim else 1]
+        if self.condition_dim:
+            return self.target, Floats("condition", self.condition_dim, 2)
+        return (self.target,)
 
     @property
     def generator_inputs(self) -> Sequence[Input]:

@@ -36,6 +36,8 @@ class TokenModel(TokenTrainer):
             averages over sentences.
     """
 
+    trainable: bool
+
     def __init__(
         self,
         target: Tokens,

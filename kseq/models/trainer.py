@@ -126,7 +126,9 @@ class TokenTrainer(keras.Model):
         if isinstance(x, dict):
             parts = [x.get(name) for name in names]
         elif (
-            isinstance(x, list | tuple) and len(x) == len(names) > 1 and (y is None or hasattr(x[0], "shape"))
+            isinstance(x, list | tuple)
+            and len(x) == len(names) > 1
+            and (y is None or getattr(x[0], "ndim", 0) > 1)
         ):
             parts = list(x)
         else:
