@@ -1,16 +1,34 @@
 """Common operations that the converters refuse or get wrong, traced as others that they take."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from keras.src import backend
 
 from kseq.arguments import Tensor
 from kseq.redirect import Replacements, defined
 
 
 def replacements() -> Replacements:
-    return {defined(tf.Tensor, "__getitem__"): _index}
+    numpy = getattr(backend, "ops", backend).numpy  # Keras 3.16 moved it.
+    return {
+        defined(tf.Tensor, "__getitem__"): _index,
+        (numpy, "argmax"): functools.partial(_place_of, tf.argmax),
+        (numpy, "argmin"): functools.partial(_place_of, tf.argmin),
+    }
+
+
+def _place_of(
+    find: Callable[..., Tensor], original: Any, x: Tensor, axis: int | None = None, keepdims: bool = False
+) -> Tensor:
+    """Keras reads sign bits to order 0.0 and −0.0, which neither format can."""
+    x = tf.convert_to_tensor(x)
+    place = find(tf.reshape(x, [-1]) if axis is None else x, axis or 0, output_type=tf.int32)
+    if not keepdims:
+        return place
+    return tf.reshape(place, [1] * len(x.shape)) if axis is None else tf.expand_dims(place, axis)
 
 
 def _index(original: Callable[..., Tensor], tensor: Tensor, index: Any, *more: Any) -> Tensor:

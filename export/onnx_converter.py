@@ -48,14 +48,18 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
             opset=OPSET,
             input_names=graph.input_tensors,
             output_names=graph.output_tensors,
-            custom_op_handlers={onnx_loop.MARKER: (onnx_loop.place_operator, []), "Erfc": (_erfc, [])},
+            custom_op_handlers={
+                onnx_loop.MARKER: (onnx_loop.place_operator, []),
+                "Erfc": (_erfc, []),
+                "Expm1": (_expm1, []),
+            },
             tensors_to_rename={tensor: port.name for tensor, port in zip(tensors, ports, strict=True)},
         )
         model = optimizer.optimize_graph(converted, catch_errors=False).make_model("")
     missing = {
         node.op_type: node.name
         for node in nodes_of(model.graph)
-        if not onnx.defs.has(node.op_type, node.domain)
+        if not onnx.defs.has(node.op_type, OPSET, node.domain)
     }
     if missing:
         places = ", ".join(f"{kind} (in {place})" for kind, place in missing.items())
@@ -67,11 +71,20 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
 
 
 def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:
-    """GELU is written with 1 − erf, which tf2onnx does not know by that name."""
-    one = graph.make_const(f"{name}/one", np.ones((), "float32"))
-    erf = graph.make_node("Erf", node.input, op_name_scope=name)
+    """1 − erf(x), as in GELU."""
+    _subtract(graph, node, "Erf", from_one=True)
+
+
+def _expm1(graph: Any, node: Any, name: str, args: Any) -> None:
+    """exp(x) − 1, as in CELU."""
+    _subtract(graph, node, "Exp", from_one=False)
+
+
+def _subtract(graph: Any, node: Any, function: str, from_one: bool) -> None:
+    one = graph.make_const(f"{node.name}/one", np.ones((), "float32")).output[0]
+    value = graph.make_node(function, node.input, op_name_scope=node.name).output[0]
     node.type = "Sub"
-    graph.replace_inputs(node, [one.output[0], erf.output[0]])
+    graph.replace_inputs(node, [one, value] if from_one else [value, one])
 
 
 def _declare_shapes(model: Any, graph: Graph) -> None:

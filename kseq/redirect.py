@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-Target = tuple[type, str]  # A class, and the name of a method or property that the class itself defines.
+Target = tuple[Any, str]  # A class or module, and the name of a function or property that it itself defines.
 Replacements = Mapping[Target, Callable[..., Any]]
 
 _active: contextvars.ContextVar[Replacements | None] = contextvars.ContextVar("kseq_redirects", default=None)

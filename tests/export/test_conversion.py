@@ -184,6 +184,18 @@ def test_any_precision_exports_as_float32(ending, policy, tmp_path):
     assert_close(run(normal(2, 9, 3)), expected(single, normal(2, 9, 3)))
 
 
+@both_formats
+def test_operations_that_the_stock_converters_refuse(ending, tmp_path):
+    x = keras.Input((None, 3))
+    hidden = layers.Dense(3, "celu")(layers.Dense(3, "gelu")(x))
+    hidden = kseq.RNN(kseq.MinGRUCell(4), go_backwards=True, return_sequences=True)(hidden)
+    model = randomize(
+        keras.Model(x, [hidden, ops.argmax(hidden, -1), ops.argmin(hidden, 1, keepdims=True), x])
+    )
+    _, run = exported(model, tmp_path / f"m.{ending}")
+    assert_close(run(normal(2, 9, 3)), expected(model, normal(2, 9, 3)))
+
+
 def test_a_sequential_without_an_input_is_not_tied_to_its_first_batch(tmp_path):
     model = keras.Sequential([layers.SimpleRNN(4)])
     model(normal(2, 5, 3))
