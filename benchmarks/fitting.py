@@ -1,10 +1,11 @@
 """Times the steps of `model.fit`, and measures their memory."""
 
 import multiprocessing
-import resource
+import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -53,6 +54,11 @@ class Fitter:
         self._steps, self._data = steps, [np.concatenate([part] * steps) for part in self._batch]
 
 
+def peak_so_far() -> int:
+    """This process's peak memory in MB, on Linux. `getrusage` would count that of its parent too."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
+
+
 def peak_megabytes(*case: Any, **options: Any) -> float:
     """What a few steps of `_work` add to the peak memory of a fresh process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -72,7 +78,7 @@ def _work(
     layer = getattr({"kseq": kseq, "keras": keras.layers}[library], cell)(units, **options)
     x, y = np.ones((batch, steps, features), "float32"), np.ones((batch, 1), "float32")
     model = regressor(x, [layer])
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_so_far()
     for _ in range(3):
         model.train_on_batch(x, y) if train else model.predict_on_batch(x)
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return peak_so_far() - before

@@ -6,7 +6,6 @@
 """
 
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from fitting import EpochClock, Fitter, peak_megabytes, regressor
+from fitting import EpochClock, Fitter, peak_megabytes, peak_so_far, regressor
 from keras import ops
 from timing import geometric_mean, interleaved, print_row, seconds_of
 
@@ -137,21 +136,21 @@ def shapes() -> None:
         start = time.perf_counter()
         for batch, steps in cases:
             model.train_on_batch(np.ones((batch, steps, 16), "float32"), np.ones((batch, 1), "float32"))
-        print_row(
-            [name, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024]
-        )
+        print_row([name, time.perf_counter() - start, peak_so_far()])
 
 
 def memory() -> None:
-    print_row(["LSTM(128), batch 16, 32 features", "steps", "MB added to the peak"], heading=True)
-    for name, library, steps, options in [
-        ("Keras, training", "keras", 2000, {}),
-        ("kseq, training", "kseq", 2000, {}),
-        ("kseq, training", "kseq", 20000, {}),
-        ("kseq, training, `recompute=True`", "kseq", 20000, {"recompute": True}),
-        ("kseq, inference", "kseq", 20000, {"train": False}),
+    print_row(["LSTM(128), 32 features", "batch", "steps", "MB added to the peak"], heading=True)
+    for name, library, batch, steps, options in [
+        ("Keras, training", "keras", 16, 2000, {}),
+        ("kseq, training", "kseq", 16, 2000, {}),
+        ("Keras, training", "keras", 64, 2000, {}),
+        ("kseq, training", "kseq", 64, 2000, {}),
+        ("kseq, training", "kseq", 16, 20000, {}),
+        ("kseq, training, `recompute=True`", "kseq", 16, 20000, {"recompute": True}),
+        ("kseq, inference", "kseq", 16, 20000, {"train": False}),
     ]:
-        print_row([name, steps, round(peak_megabytes(library, "LSTM", 16, steps, 32, 128, **options))])
+        print_row([name, batch, steps, peak_megabytes(library, "LSTM", batch, steps, 32, 128, **options)])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from llvmlite import ir
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 WORD = 8  # Bytes in an integer
 FLOAT = 4  # Bytes in a float
+LINE = 64  # Bytes in a cache line
 
 
 def _arithmetic(name: str, swapped: bool = False) -> Callable[["Int", "Int | int"], "Int"]:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from kseq.engine.native.code import FLOAT, Code, Int, Number, c_function
+from kseq.engine.native.code import FLOAT, Code, Int, c_function
 from kseq.engine.native.frame import Frame
 from kseq.engine.native.memory import Memory
-from kseq.engine.native.plan import Plan, Port
+from kseq.engine.native.plan import Plan
 from kseq.engine.native.runtime import runtime
 from kseq.engine.native.schedule import schedule
 from kseq.engine.native.sweep import Sweep
@@ -55,9 +55,6 @@ class Kernel:
 
     def workspace_bytes(self, threads: Int) -> Int:
         return self._memory.shared + threads * self._memory.per_thread
-
-    def shape(self, port: Port, batch: Int, steps: Int) -> tuple[Number, ...]:
-        return port.full_shape(batch, steps, batch * steps * (self._memory.history_stride // FLOAT))
 
     def run(self, code: Code, frame: Frame) -> None:
         address = frame.to_memory(code)

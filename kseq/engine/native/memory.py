@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from kseq.engine.native.code import FLOAT, WORD, ceil_divide
+from kseq.engine.native.code import FLOAT, LINE, WORD, ceil_divide
 from kseq.engine.native.plan import Plan
 from kseq.engine.native.runtime import packed_bytes
 from kseq.engine.native.schedule import Schedule
@@ -13,7 +13,6 @@ from kseq.engine.program.nodes import Matrix
 
 # The most (row, step) pairs in a chunk, and so the most rows that take a step together.
 CHUNK = 128
-LINE = 64
 
 
 class Extent(NamedTuple):
@@ -22,11 +21,7 @@ class Extent(NamedTuple):
 
 
 class Memory:
-    """The workspace is the packed matrices and then, for each thread, a part of `per_thread` bytes.
-
-    The history holds one array for each node, with a row for each (row, step) pair of the batch. The offsets
-    of those arrays are for one such pair.
-    """
+    """The workspace is the packed matrices and then, for each thread, a part of `per_thread` bytes."""
 
     def __init__(self, plan: Plan, schedule: Schedule, target: Target) -> None:
         self.packed: dict[Matrix, int] = {}
@@ -38,13 +33,6 @@ class Memory:
             self.packed[matrix] = self.shared
             self.shared += _lines(packed_bytes(target, *shape))
 
-        self.history: dict[Node, Extent] = {}
-        self.history_stride = 0
-        strides = {node: _history_stride(node) for node in plan.history}
-        for node, stride in sorted(strides.items(), key=lambda item: item[1] < LINE):  # Aligned ones first
-            self.history[node] = Extent(self.history_stride, stride)
-            self.history_stride += stride
-
         # A thread sums the parameters' gradients for its own rows, in the first `summed` bytes of its part.
         self.per_thread = 0
         self.sum_shapes = {
@@ -54,7 +42,7 @@ class Memory:
         }
         self.sums = {index: self._reserve(*shape) for index, shape in self.sum_shapes.items()}
         self.summed = self.per_thread
-        self.buffers = {n: self._reserve(CHUNK, n.width) for n in schedule.buffered if n not in self.history}
+        self.buffers = {n: self._reserve(CHUNK, n.width) for n in schedule.buffered if n not in plan.history}
         self.rows, self.positions, self.starts = (
             self._reserve(1, (CHUNK + 1) * WORD // FLOAT).offset for _ in range(3)
         )
@@ -64,14 +52,6 @@ class Memory:
         extent = Extent(self.per_thread, _lines(width * FLOAT) | LINE)
         self.per_thread += rows * extent.stride + LINE
         return extent
-
-
-def _history_stride(node: Node) -> int:
-    """Both passes must agree on this, so it cannot depend on what either of them does with the node."""
-    if node.width == 1 and node.op != "matmul":
-        return FLOAT
-    size = _lines(node.width * FLOAT)
-    return size if size % (8 * LINE) else size + LINE
 
 
 def _lines(size: int) -> int:

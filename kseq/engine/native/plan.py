@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from kseq.engine.native.code import FLOAT, LINE, ceil_divide
 from kseq.engine.program import Node, Program, differentiate, nodes
 from kseq.engine.program.gradient import Outer
 
@@ -14,9 +15,8 @@ class Port(NamedTuple):
     kind: str  # "parameter", "row", "sequence", "mask" or "history"
     shape: tuple[int, ...] = ()
 
-    def full_shape(self, batch: Any, steps: Any, history: Any) -> tuple[Any, ...]:
-        leading = {"parameter": (), "row": (batch,), "history": (history,)}
-        return (*leading.get(self.kind, (batch, steps)), *self.shape)
+    def full_shape(self, batch: Any, steps: Any) -> tuple[Any, ...]:
+        return (*{"parameter": (), "row": (batch,)}.get(self.kind, (batch, steps)), *self.shape)
 
 
 class Write(NamedTuple):
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     reverse: bool
     history: tuple[
         Node, ...
-    ]  # Nodes that the forward pass writes into the history port, for the backward pass
+    ]  # Nodes that the forward pass writes into the history ports, for the backward pass
     carried: tuple[tuple[Node, Node], ...]  # Each carried leaf, and the value that it has when a step starts
     start: tuple[Write, ...]  # Once for each row
     carry: tuple[Write, ...]  # At each valid step: what the next step starts from
@@ -64,6 +64,7 @@ def forward(program: Program, form: Form, save: bool) -> Plan:
     """Outputs: each state, the output sequence if the form has one, and the history if `save`."""
     outputs = _Ports(len(form.operands))
     finals = [outputs.add("row", state.width) for state in program.state]
+    history = _history(program, form) if save else ()
     valid, masked = [], []
     if form.sequences:
         sequence = outputs.add("sequence", finals[0].width)
@@ -71,10 +72,10 @@ def forward(program: Program, form: Form, save: bool) -> Plan:
         masked.append(_cleared(sequence) if form.zero_masked else Write(finals[0], sequence))
     return Plan(
         inputs=form.operands,
-        outputs=(*outputs.ports, *[Port("history")] * save),
+        outputs=(*outputs.ports, *map(_history_port, history)),
         backward=False,
         reverse=form.reverse,
-        history=_history(program, form) if save else (),
+        history=history,
         carried=tuple(zip(program.state, finals, strict=True)),
         start=tuple(
             Write(nodes.leaf("row", s.detail, s.width), f) for s, f in zip(program.state, finals, strict=True)
@@ -92,11 +93,11 @@ def backward(program: Program, form: Form, wanted: Collection[int]) -> tuple[Pla
 
     Inputs: the operands, the gradient of each output of the forward pass, and its history.
     """
-    gradient = differentiate(program, wanted)
+    gradient, history = differentiate(program, wanted), _history(program, form)
     inputs = _Ports(len(form.operands))
     d_finals = [inputs.add("row", state.width) for state in program.state]
     d_sequence = inputs.add("sequence", d_finals[0].width) if form.sequences else None
-    outputs = _Ports(len(form.operands) + len(inputs.ports) + 1)
+    outputs = _Ports(len(form.operands) + len(inputs.ports) + len(history))
     indices = [state.detail for state in program.state]
     indices += sorted(
         {term.leaf.detail for term in gradient.terms} | {o.matrix.index for o in gradient.outers}
@@ -110,11 +111,11 @@ def backward(program: Program, form: Form, wanted: Collection[int]) -> tuple[Pla
             masked.append(Write(arriving[0], d_states[0]))
     zeroed = [_cleared(place) for place in places.values() if place not in d_states]
     plan = Plan(
-        inputs=(*form.operands, *inputs.ports, Port("history")),
+        inputs=(*form.operands, *inputs.ports, *map(_history_port, history)),
         outputs=tuple(outputs.ports),
         backward=True,
         reverse=form.reverse,
-        history=_history(program, form),
+        history=history,
         carried=tuple(
             (nodes.leaf("d_state", s.detail, s.width), d)
             for s, d in zip(program.state, arriving, strict=True)
@@ -154,6 +155,15 @@ def _cleared(place: Node) -> Write:
 def _history(program: Program, form: Form) -> tuple[Node, ...]:
     """Enough for any choice of wanted gradients, so that one forward pass serves them all."""
     return differentiate(program, range(len(form.operands))).saved
+
+
+def _history_port(node: Node) -> Port:
+    """Each node has its own tensor: an allocator reuses small blocks where it strands a large one."""
+    if node.width == 1 and node.op != "matmul":
+        return Port("history", (1,))
+    # Whole cache lines, and never so many that a column would fall into a few of the cache's sets.
+    lines = ceil_divide(node.width * FLOAT, LINE)
+    return Port("history", ((lines + (lines % 8 == 0)) * LINE // FLOAT,))
 
 
 def _cost(program: Program) -> int:

@@ -30,10 +30,10 @@ class Sweep:
         self.rows, self.positions, self.starts = (
             Words(self.scratch + offset) for offset in (memory.rows, memory.positions, memory.starts)
         )
-        kinds = [port.kind for port in plan.ports]
-        self.mask, self.history = (
-            frame.ports[kinds.index(k)] if k in kinds else None for k in ("mask", "history")
-        )
+        ports = list(zip(plan.ports, frame.ports, strict=True))
+        self.mask = next((address for port, address in ports if port.kind == "mask"), None)
+        arrays = [(address, port.shape[0] * FLOAT) for port, address in ports if port.kind == "history"]
+        self.history = dict(zip(plan.history, arrays, strict=True))
 
     def write(self) -> None:
         code, frame = self.code, self.frame
@@ -143,10 +143,8 @@ class Sweep:
 
     def _buffer(self, node: Node, first: Int) -> tuple[Int, int]:
         """The address of the entry `first` in a node's buffer, and the stride."""
-        if node in self.memory.history:
-            assert self.history is not None
-            offset, stride = self.memory.history[node]
-            array = self.history + self.frame.batch * self.frame.steps * offset
+        if node in self.history:
+            array, stride = self.history[node]
             return array + (self.base.get() + first) * stride, stride
         offset, stride = self.memory.buffers[node]
         # A buffer that lasts for one step is used from its start each time, so that it stays in the cache.

@@ -117,11 +117,14 @@ def _zeros(width: int) -> list[Node]:
 
 
 def _worth_saving(forward: Sequence[Node], roots: Sequence[Node]) -> tuple[Node, ...]:
-    """States, costly nodes, and the nearest stand-in for a matrix product, which is often too wide."""
-    kept = {n for n in forward if n.op in nodes.FUNCTIONS | nodes.REDUCTIONS | {"state", "power"}}
+    """States, sums, and for each matrix product the last values that need it, such as a gate's activation.
+
+    A function of those alone, such as the tanh of an LSTM's memory, costs less to compute than to keep.
+    """
+    kept = {node for node in forward if node.op in nodes.REDUCTIONS | {"state"}}
     from_product: set[Node] = set()
     for node in forward:
         if node not in kept and (node.op == "matmul" or from_product.intersection(node.args)):
-            from_product.add(node)
+            (kept if node.op in nodes.FUNCTIONS | {"power"} else from_product).add(node)
     kept |= from_product
     return tuple(node for node in nodes.ancestors(roots, stop=kept.__contains__) if node in kept)

@@ -18,7 +18,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-# Costly enough to keep rather than compute again.
 FUNCTIONS = frozenset(
     {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sqrt", "erf", "sin", "cos", "floor"}
 )

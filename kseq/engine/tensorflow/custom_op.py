@@ -57,7 +57,7 @@ def call(plan: Plan, threads: int, inputs: Sequence[Tensor]) -> list[Tensor]:
     outputs = op_def_library.apply_op(_NAME, inputs=inputs, N=count, kernel=number)[:-1]
     batch, steps = inputs[0].shape[:2]
     for output, port in zip(outputs, plan.outputs, strict=True):
-        output.set_shape(port.full_shape(batch, steps, None))
+        output.set_shape(port.full_shape(batch, steps))
     return outputs
 
 
@@ -174,13 +174,11 @@ def _write_entry(code: Code, kernel: Kernel) -> None:
         size = code.call(_api("TensorByteSize"), handle[0])
         addresses.append(data_of(handle[0]))
         require(
-            size.equals(math.prod(kernel.shape(port, batch, steps)) * (1 if port.kind == "mask" else FLOAT)),
+            size.equals(math.prod(port.full_shape(batch, steps)) * (1 if port.kind == "mask" else FLOAT)),
             "kseq: the sequences, `mask`, `initial_state` and `constants` of a recurrent layer must have "
             "one batch size, the mask the sequences' length, and each the width it was built for.",
         )
-    addresses += [
-        allocate(index, kernel.shape(port, batch, steps)) for index, port in enumerate(plan.outputs)
-    ]
+    addresses += [allocate(index, port.full_shape(batch, steps)) for index, port in enumerate(plan.outputs)]
     threads = kernel.threads(code, batch, steps)
     workspace = allocate(len(plan.outputs), [kernel.workspace_bytes(threads) // FLOAT])
     kernel.run(code, Frame(batch, steps, threads, workspace, addresses))
