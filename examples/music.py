@@ -205,10 +205,10 @@ def main(argv=None):
 
     splits, steps_per_beat = load_pieces(options)
     opening = read_opening(options.opening, steps_per_beat)
-    curves, metrics = learn_composer(splits, options)
-    if not options.demo:
-        keys_curves, keys_metrics = learn_independent_keys(splits, options)
-        curves, metrics = curves | keys_curves, keys_metrics | metrics
+    curves, metrics = {}, {}
+    for learn in [learn_composer] if options.demo else [learn_independent_keys, learn_composer]:
+        its_curves, its_metrics = learn(splits, options)
+        curves, metrics = curves | its_curves, metrics | its_metrics
     common.save_json(options.out / "composer.json", composer.TOKEN_IDS | {"steps_per_beat": steps_per_beat})
     common.plot_learning_curve(options.out / "learning_curve.png", curves, "nats a step", "hundred updates")
     print(
