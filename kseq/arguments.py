@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import keras
 from keras.src.backend.common import global_state
+from keras.src.utils import tracking
 
 # A backend's tensor. TensorFlow and JAX share no base class.
 Tensor = Any
@@ -58,7 +59,8 @@ class SavesArguments(keras.layers.Layer):
     def show_to_checkpoints(self, part: keras.Variable | keras.layers.Layer, key: str) -> None:
         """TensorFlow's checkpoints and SavedModels find attributes, but nothing in a list or a store."""
         if keras.backend.backend() == "tensorflow":
-            self._track_trackable(part, f"kseq_{key}")
+            with tracking.DotNotTrackScope():  # Or Keras would take a carried state for a weight.
+                self._track_trackable(part, f"kseq_{key}")
 
     def share_freezing(self) -> None:
         """Passes `trainable=False` on to the layers inside, which Keras's constructor does not."""

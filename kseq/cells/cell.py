@@ -42,7 +42,6 @@ class _Progress:
         self.compiled: dict[Any, Any] = {}
 
 
-@functools.cache
 def option_names(cell_class: type) -> frozenset[str]:
     """The names of the constructor arguments of a cell's class, and of the cells that it derives from."""
     bases = [base for base in cell_class.__mro__ if issubclass(base, Cell)]

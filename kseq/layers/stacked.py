@@ -122,7 +122,7 @@ class Stacked(Recurrent):
         training: bool,
         return_sequences: bool,
     ) -> tuple[Any, list[Any]]:
-        x, states = sequences, []
+        x, states = sequences, list[Any]()
         for index, (layer, initial) in enumerate(zip(self.layers, self.states_by_part(state), strict=True)):
             whole = return_sequences or index < len(self.layers) - 1
             dropped = x
@@ -136,7 +136,7 @@ class Stacked(Recurrent):
         return ops.cast(x, self.compute_dtype), states
 
 
-def _skip_beside(layer: Any, shape: Shape) -> RNN:
+def _skip_beside(layer: Any, shape: Any) -> RNN:
     like = layer.forward_layer if isinstance(layer, Bidirectional) else layer
     skip = RNN(
         _Skip(shape[-1], dtype=layer.dtype_policy),
