@@ -74,15 +74,20 @@ def digits(path: Path) -> None:
             model, keras.losses.SparseCategoricalCrossentropy(from_logits=True), (x, y, weights), 40, 32, 1e-2
         )
         heard = model.predict(streams, verbose=0).argmax(axis=-1)
-        in_float = "float", export.to_tflite(model, path, target="micro")
-        for reports in [in_float], exports(model, path, train[::9], target="micro"):
-            for name, report in reports:
-                run = micro.open_bytes(path.read_bytes())
-                accuracy = np.mean([from_the_start(run, frames)[-1].argmax() for frames in test] == answers)
-                agree = np.mean([from_the_start(run, stream).argmax(axis=-1) for stream in streams] == heard)
-                print_row(
-                    [kind.__name__, name, f"{accuracy:.1%}", f"{agree:.1%}", report.size, report.arena_size]
-                )
+        for name, report in digit_files(model, path, train[::9]):
+            arena = report.details.get("arena_size", "")
+            run = micro.open_bytes(path.read_bytes()) if arena else export.load(path)
+            accuracy = np.mean([from_the_start(run, frames)[-1].argmax() for frames in test] == answers)
+            agree = np.mean([from_the_start(run, stream).argmax(axis=-1) for stream in streams] == heard)
+            print_row([kind.__name__, name, f"{accuracy:.1%}", f"{agree:.1%}", report.size, arena])
+
+
+def digit_files(
+    model: keras.Model, path: Path, calibration: Sequence[np.ndarray]
+) -> Iterator[tuple[str, Any]]:
+    yield "int8, for LiteRT", next(exports(model, path, calibration))[1]
+    yield "float", export.to_tflite(model, path, target="micro")
+    yield from exports(model, path, calibration, target="micro")
 
 
 def chorales(path: Path) -> None:

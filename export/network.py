@@ -52,7 +52,7 @@ class Tensor:
 
     def like(self, **changes: Any) -> "Tensor":
         """A new tensor that an operator computes, shaped as this one."""
-        return dataclasses.replace(self, **{"data": None, "grid": None, **changes})
+        return Tensor(**vars(self) | {"data": None, "grid": None} | changes)
 
 
 def constant(value: Any, dtype: Any = "float32", grid: Grid | None = None) -> Tensor:

@@ -58,7 +58,7 @@ _OPTIONS = {"ADD": "Add", "SUB": "Sub", "MUL": "Mul", "DIV": "Div"}
 def lower(network: Network, micro: bool, integer: bool) -> Network:
     rules = _FOR_BOTH | (_FOR_MICRO if micro else {}) | (_FOR_INTEGERS if integer else {})
     if integer:
-        rules |= {"SQRT": _square_root} if micro else {"RSQRT": _inverse_root}
+        rules |= _FOR_INTEGERS_ON_MICRO if micro else _FOR_INTEGERS_ON_LITERT
         _make_ids_integers(network)
         _tame_infinities(network)
     builder = _Builder()
@@ -103,10 +103,21 @@ def _squared_difference(add: _Builder, operator: Operator, a: Tensor, b: Tensor)
     return add("MUL", difference, difference)
 
 
-def _division(add: _Builder, operator: Operator, a: Tensor, b: Tensor) -> Tensor | None:
-    if b.data is None or not b.is_float:
-        return None
-    return add("MUL", a, 1 / b.data, table=options("Mul", **vars(operator.options)))
+def _division(reciprocal: Callable[[_Builder, Tensor], Tensor]) -> Rule:
+    """The integer DIV overflows on small numerators, so a quotient is a product."""
+
+    def rule(add: _Builder, operator: Operator, a: Tensor, b: Tensor) -> Tensor:
+        factor = reciprocal(add, b) if b.data is None else 1 / b.data
+        return add("MUL", a, factor, table=options("Mul", **vars(operator.options)))
+
+    return _in_float(rule)
+
+
+def _reciprocal_by_root(add: _Builder, x: Tensor) -> Tensor:
+    """Micro divides in 8 bits only, but its RSQRT is exact in 16."""
+    root = add("RSQRT", add("ABS", x))
+    size = add("MUL", root, root)
+    return add("MUL", size, add("MUL", x, size))
 
 
 def _square_root(add: _Builder, operator: Operator, x: Tensor) -> Tensor:
@@ -183,7 +194,11 @@ _FOR_INTEGERS: dict[str, Rule] = {
     "PRELU": lambda add, _, x, slope: add("ADD", add("RELU", x), add("MUL", add("MINIMUM", x, 0.0), slope)),
     "SQUARED_DIFFERENCE": _in_float(_squared_difference),
     "ADD_N": _in_float(_sum),
-    "DIV": _division,
+}
+_FOR_INTEGERS_ON_MICRO: dict[str, Rule] = {"SQRT": _square_root, "DIV": _division(_reciprocal_by_root)}
+_FOR_INTEGERS_ON_LITERT: dict[str, Rule] = {
+    "RSQRT": _inverse_root,
+    "DIV": _division(lambda add, x: add("DIV", 1.0, x, like=x)),
 }
 
 

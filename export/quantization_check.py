@@ -75,7 +75,8 @@ class _Judge:
     def errors(self, cases: Sequence[Arrays], restarted: bool) -> list[Errors]:
         """Those of each chunk."""
         subject = self._subject
-        expected, windows = [], []
+        expected: list[Arrays] = []
+        windows: list[tuple[Arrays, Arrays | None]] = []
         for case in cases:
             length, state = steps(subject, case), None
             size = (WINDOW if restarted else _READING) if subject.streaming else length

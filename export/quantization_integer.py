@@ -33,7 +33,6 @@ _ARITHMETIC = _FIXED.keys() | {
 }
 _ONLY_8_BITS = {"ELU", "LOG_SOFTMAX", "ARG_MAX", "ARG_MIN", "EMBEDDING_LOOKUP"}
 _ONLY_8_BITS_ON_MICRO = {
-    "DIV",
     "REDUCE_MAX",
     "REDUCE_MIN",
     "GATHER",
@@ -71,7 +70,8 @@ class Quantizer:
         self._network, self._ranges, self._micro = network, ranges, micro
         self._only_8_bits = _ONLY_8_BITS | (_ONLY_8_BITS_ON_MICRO if micro else set())
         self._tables = _TABLES | (_TABLES_ON_MICRO if micro else {})
-        self._weights: dict[Tensor, Tensor] = {}
+        self._roots = {op.outputs[0] for op in network.operators if op.name == "SQRT"}
+        self._weights: dict[Tensor, Any] = {}
         self._operators: list[Operator] = []
         self._versions: dict[
             Tensor, list[Tensor]
@@ -117,16 +117,19 @@ class Quantizer:
             grid = (
                 _FIXED[name][bits] if name in _FIXED else output.is_float and self._ranges.grid(output, bits)
             )
+            if name == "ELU":
+                grid = self._ranges.own_grid(output)
             if name in ("ADD", "SUB"):
                 table = options(name.title(), **vars(table) | {"potScaleInt16": False})
             if name == "DIV" and self._ranges.interval(op.inputs[1])[0] >= 0:
                 inputs[1] = self._at_least_a_step(inputs[1])
-            if name == "RSQRT" or (name == "DIV" and op.inputs[0].data is not None):
+            if name == "RSQRT" or (name == "DIV" and op.inputs[1] in self._roots):
                 grid = self._reachable(op, inputs[-1].grid, grid)
             self._add(name, inputs, [self._new(output, grid) if grid else output], table)
 
     def _product(self, op: Operator, bits: int) -> None:
-        x, weights, bias = (*op.inputs, None)[:3]
+        x, weights = op.inputs[:2]
+        bias = op.inputs[2] if len(op.inputs) > 2 else None
         if weights not in self._weights:
             axis: int | None = 3 if op.name == "DEPTHWISE_CONV_2D" else 0
             if (
@@ -178,7 +181,7 @@ class Quantizer:
             self._add("CAST", [self._on(x, Grid(16, 1.0))], [output])
 
     def _look_up(self, op: Operator) -> None:
-        x, grid = self._in_bits(op.inputs[0], 8), self._ranges.grid(op.outputs[0], 8)
+        x, grid = self._in_bits(op.inputs[0], 8), self._ranges.own_grid(op.outputs[0])
         values = [
             self._tables[op.name]((code - x.grid.zero_point) * x.grid.scale) for code in range(-128, 128)
         ]

@@ -55,6 +55,7 @@ class Ranges:
                 self._bounds[self._groups[operator.outputs[0]]] = BOUNDED[operator.name]
         for tensor in filter(self._groups.get, network.outputs.values()):
             self._readers[self._groups[tensor]].add("output")
+        self._own: dict[Tensor, tuple[float, float]] = {}
         self._intervals = self._measure(runs.sequences)
         for group, (low, high) in self._measure([runs.stream] if runs.stream else []).items():
             within = self._intervals[group]
@@ -68,9 +69,14 @@ class Ranges:
     def interval(self, tensor: Tensor) -> tuple[float, float]:
         return self._intervals[self._groups[tensor]]
 
+    def own_grid(self, tensor: Tensor) -> Grid:
+        """For a result that can only have 8 bits, and would lose most of them to a wider group."""
+        low, high = self._own[tensor]
+        return grid_for(low * _HEADROOM[8], high * _HEADROOM[8], 8)
+
     def grid(self, tensor: Tensor, bits: int) -> Grid:
-        if tensor not in self._groups:
-            return grid_for(np.min(tensor.data, initial=0), np.max(tensor.data, initial=0), bits)
+        if tensor.data is not None:
+            return grid_for(tensor.data.min(initial=0), tensor.data.max(initial=0), bits)
         group = self._groups[tensor]
         (low, high), readers = self._intervals[group], self._readers[group]
         floor, ceiling = self._bounds.get(group, (np.inf, -np.inf))
@@ -104,8 +110,10 @@ class Ranges:
                     )
                 if group in paddings:  # A mask value such as -999 takes an end code, and none of the range.
                     values = values[values != paddings[group]]
-                low, high = intervals.get(group, (0.0, 0.0))
-                intervals[group] = float(values.min(initial=low)), float(values.max(initial=high))
+                least, most = float(values.min(initial=0)), float(values.max(initial=0))
+                for found, key in (intervals, group), (self._own, tensor):
+                    low, high = found.get(key, (0.0, 0.0))
+                    found[key] = min(low, least), max(high, most)
                 for weights in products.get(tensor, ()) if group not in paddings else ():
                     rows = values.reshape(-1, weights.shape[1]).astype("float64")
                     gram, count = self.grams.get(weights, (0.0, 0))
