@@ -217,7 +217,7 @@ class Loop:
         return [index for index, bundle in enumerate(self.bundles) if bundle.group == group]
 
     def _by_gate(self, gates: Sequence[str], members: Sequence[int], values: Any) -> list[Tensor]:
-        parts = {}
+        parts: dict[str, Tensor] = {}
         for index in members:
             parts |= products.by_gate(self.bundles[index].gates, values[index])
         return [parts[gate] for gate in gates]

@@ -12,6 +12,7 @@ from keras import ops
 
 from kseq.arguments import Tensor
 from kseq.cells.cell import Cell
+from kseq.cells.store import GateWeights
 from kseq.engine import plain
 from kseq.engine.job import Job, Operands, Result, map_tensors, settings_of
 
@@ -32,9 +33,7 @@ def can_pair(jobs: Sequence[Job]) -> bool:
 
 
 def join(first: Operands, second: Operands) -> Operands:
-    rows = map_tensors(
-        lambda *both: ops.concatenate(both), *(o._replace(weights=None) for o in (first, _flipped(second)))
-    )
+    rows = map_tensors(lambda *both: ops.concatenate(both), *(_rows_of(o) for o in (first, _flipped(second))))
     return rows._replace(weights=map_tensors(lambda *both: ops.stack(both), first.weights, second.weights))
 
 
@@ -47,7 +46,7 @@ def run_plain(job: Job, operands: Operands) -> Result:
     """What a pair computes, in ordinary operations."""
 
     def half(index: int) -> Result:
-        rows = map_tensors(lambda rows: _half(rows, index), operands._replace(weights=None))
+        rows = map_tensors(lambda rows: _half(rows, index), _rows_of(operands))
         return plain.run(job, rows._replace(weights=map_tensors(lambda both: both[index], operands.weights)))
 
     return map_tensors(lambda *both: ops.concatenate(both), half(0), half(1))
@@ -61,6 +60,10 @@ def _identity(cell: Cell) -> tuple[Any, ...]:
         cell.input_dim,
         [(key, repr(value)) for key, value in entries if key not in _BESIDE_THE_STEP],
     )
+
+
+def _rows_of(operands: Operands) -> Operands:
+    return operands._replace(weights=GateWeights(None, None, (), None))
 
 
 def _half(rows: Tensor, index: int) -> Tensor:
