@@ -52,7 +52,7 @@ class Tensor:
 
     def like(self, **changes: Any) -> "Tensor":
         """A new tensor that an operator computes, shaped as this one."""
-        return Tensor(**vars(self) | {"data": None, "grid": None} | changes)
+        return dataclasses.replace(Tensor(self.shape, self.dtype, signature=self.signature), **changes)
 
 
 def constant(value: Any, dtype: Any = "float32", grid: Grid | None = None) -> Tensor:
