@@ -9,12 +9,11 @@ from pathlib import Path
 
 import composer
 import keras
+import music
 import numpy as np
 import piano_roll
 import pytest
 from playwright.sync_api import expect, sync_playwright
-
-from kseq import export
 
 PAGE = Path(__file__).parents[2] / "examples/browser"
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -74,16 +73,22 @@ def test_the_demo_model_composes_and_plays_in_a_browser(run_example, page):
     model = keras.saving.load_model(demo.out / "composer.keras")
     np.testing.assert_allclose(logits, model(np.array([TOKENS]))[0], atol=1e-4)
 
-    # At temperature zero, the page must write the very piece that Python does.
-    notes = page.evaluate(
-        """async () => {
+    # With a model that dictates a piece, the page must read the tokens of training and write its notes.
+    notes = [(21, 0, 2), (25, 0, 1), (25, 1, 2), (30, 3, 20)]
+    inputs, targets = music.composer_example(piano_roll.from_notes(notes))
+    read, written = page.evaluate(
+        """async (logits) => {
             const { load, compose } = await import("./composer.js");
-            return (await compose(await load("/out"), 20, 0)).map((n) => [n.pitch, n.start, n.end]);
-        }"""
+            const read = [];
+            const run = ({ tokens }) => ({ output_0: { data: logits[read.push(tokens.data[0]) - 1] } });
+            const model = { ...(await load("/out")), session: { inputMetadata: [], run } };
+            return [read, (await compose(model, 20, 1)).map((n) => [n.pitch, n.start, n.end])];
+        }""",
+        (100 * np.eye(composer.CHOICES)[targets]).tolist(),
     )
-    roll = composer.compose(export.load(demo.out / "composer.tflite"), np.zeros((0, 88), np.uint8), 20, 0, 0)
-    assert notes and sorted(map(tuple, notes)) == piano_roll.to_notes(roll)
+    assert read == inputs.tolist() and list(map(tuple, written)) == notes
 
+    page.get_by_label("Temperature").fill("3")  # A barely trained model would choose silence.
     page.get_by_label("Beats").fill("32")
     page.get_by_role("button", name="Compose").click()
     assert re.match(r"Composed [1-9]\d* notes", settled_status(page, "Composed"))

@@ -68,7 +68,8 @@ def test_full_run_scores_every_step_and_continues_an_opening(run_example, data_f
 
     opening = piano_roll.from_chords([[62, 66], [64, 73], [69]])
     piano_roll.write_midi(tmp_path / "opening.mid", opening, 1, 80)
-    run_example("music", "--model", result.out, "--opening", tmp_path / "opening.mid", "--beats", 5)
+    bold = "--temperature", 100  # A barely trained model would choose silence.
+    run_example("music", "--model", result.out, "--opening", tmp_path / "opening.mid", "--beats", 5, *bold)
     piece = piano_roll.read_midi(result.out / "piece.mid", 1)
     np.testing.assert_array_equal(piece[:3], opening)
     assert 3 < len(piece) <= 8
