@@ -38,9 +38,7 @@ def call(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
     shapes = [port.full_shape(batch, steps) for port in plan.outputs]
     shapes.append(((kernel.workspace_bytes(threads) + _CACHE_LINE) // FLOAT,))  # type: ignore[arg-type]
     # The kernel trusts its sizes, so any that disagree must fail here.
-    inputs = [
-        t.reshape(port.full_shape(batch, steps)) for t, port in zip(inputs, plan.inputs, strict=True)
-    ]
+    inputs = [t.reshape(port.full_shape(batch, steps)) for t, port in zip(inputs, plan.inputs, strict=True)]
     results = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
     return list(jax.ffi.ffi_call(name, results, vmap_method="sequential")(*inputs)[:-1])
 
