@@ -1,4 +1,4 @@
-"""Many-to-one: labels a sentence, by a bidirectional LSTM that is trained against adversarial inputs.
+"""Many-to-one: labels a sentence, by three bidirectional LSTMs, each trained against adversarial inputs.
 
 Without --data it learns English reviews by word, then the emotions of Chinese subtitles by character.
 The score is the mean of five folds. The exported model is then trained on all sentences.
@@ -38,7 +38,7 @@ CHINESE = (
     "76666d251f147cf518071bef4f8415dab6b96115/Projections/cn-projections.tsv",
     "8168bacf05f8591c2872868b0bc545d6de8fc25afd1ff49a259d235adf1374f6",
 )
-FOLDS, BATCH_WORDS, MAX_LABELS = 5, 448, 200
+FOLDS, MEMBERS, BATCH_WORDS, MAX_LABELS = 5, 3, 448, 200
 UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese, which go by character.
 TOKEN = re.compile(rf"n't|\w+(?=n't)|[^\W{UNSPACED}]+|\S")
 
@@ -73,7 +73,7 @@ def read_labelled(paths):
     return labelled
 
 
-def build_classifier(vocabulary_size, classes):
+def build_member(vocabulary_size, classes):
     """The whole model, and its two halves: from words to vectors, and from vectors to scores."""
     features = keras.Input((None, WORD_FEATURES), dtype="int32", name="features")
     # From zero, a feature that training never sees stays without effect.
@@ -84,12 +84,13 @@ def build_classifier(vocabulary_size, classes):
     x = kseq.Bidirectional(kseq.LSTM(32, return_sequences=True))(x, mask=mask)
     x = ops.max(ops.where(ops.expand_dims(mask, -1), x, -1.0), axis=1)
     logits = keras.layers.Dense(classes)(keras.layers.Dropout(0.3)(x))
-    model = keras.Model(features, logits, name="classifier")
+    model = keras.Model(features, logits)
     return model, keras.Model(features, [vectors, mask]), keras.Model([vectors, mask], logits)
 
 
 def make_update(model, embed, classify, optimizer):
     """One step of adversarial training (Miyato et al., 2017), against memorizing so few sentences."""
+    optimizer.build(model.trainable_weights)
     loss = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1)
 
     def size(x):
@@ -125,11 +126,15 @@ def learn(labelled, out, epochs):
     lengths = np.array(list(map(len, x)))
     folds = np.lexsort([np.random.random(len(y)), y.argmax(1)]).argsort() % FOLDS  # Even in each class.
 
-    model, embed, classify = build_classifier(1 + WORD_FEATURES + len(vocabulary), len(classes))
-    optimizer = keras.optimizers.Adam()
-    optimizer.build(model.trainable_weights)
-    update = make_update(model, embed, classify, optimizer)
-    untrained = [(variable, variable.numpy()) for variable in model.weights + optimizer.variables]
+    members = [build_member(1 + WORD_FEATURES + len(vocabulary), len(classes)) for _ in range(MEMBERS)]
+    optimizers = [keras.optimizers.Adam() for _ in members]
+    updates = [make_update(*member, optimizer) for member, optimizer in zip(members, optimizers, strict=True)]
+    features = keras.Input((None, WORD_FEATURES), dtype="int32", name="features")
+    model = keras.Model(
+        features, keras.layers.average([whole(features) for whole, _, _ in members]), name="classifier"
+    )
+    variables = model.weights + [variable for optimizer in optimizers for variable in optimizer.variables]
+    untrained = [(variable, variable.numpy()) for variable in variables]
 
     def batches(rows):
         for batch in common.batches_by_length(lengths[rows], BATCH_WORDS):
@@ -146,9 +151,10 @@ def learn(labelled, out, epochs):
         for variable, value in untrained:
             variable.assign(value)
         for epoch in range(epochs):
-            optimizer.learning_rate = 0.005 * np.cos(np.pi / 2 * (epoch + 0.5) / epochs) ** 2
-            for features, targets in batches(training):
-                update(features, targets)
+            for optimizer, update in zip(optimizers, updates, strict=True):
+                optimizer.learning_rate = 0.005 * np.cos(np.pi / 2 * (epoch + 0.5) / epochs) ** 2
+                for batch in batches(training):
+                    update(*batch)
             if len(held_out):
                 curves.setdefault(f"fold {fold + 1}", []).append(accuracy(held_out))
         baselines.extend(y[held_out, (y[training] > 0).sum(0).argmax()] > 0)
