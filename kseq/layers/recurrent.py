@@ -222,4 +222,4 @@ def reset_states(model: keras.layers.Layer, rows: Any = None) -> None:
             layer.reset_state(rows)
         elif isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
             for state in keras.tree.flatten(layer.states):
-                state.assign(with_rows(state, rows, ops.zeros_like(state)))
+                state.assign(with_rows(state, rows, ops.zeros(state.shape, state.dtype)))
