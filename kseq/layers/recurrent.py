@@ -109,6 +109,11 @@ class Recurrent(SavesArguments):
         # Keras passes the input's mask as `sequences_mask` when a call has other tensors too.
         masks = [m for m in keras.tree.flatten([mask, sequences_mask]) if m is not None]
         first = keras.tree.flatten(sequences)[0]
+        if hasattr(first, "ragged_rank"):
+            raise ValueError(
+                f"{self.name!r} takes no ragged tensor. Pad it with `x.to_tensor()`, and pass a `mask` or "
+                "put a Masking layer first."
+            )
         self.check_rank(first.shape)
         mask = self._checked_mask(masks[0], first) if masks else None
         state = self._checked_state(initial_state, first.shape[0])

@@ -237,3 +237,8 @@ def test_a_function_traced_with_the_native_kernel_refuses_to_be_saved(tmp_path):
         tf.saved_model.save(holder, str(tmp_path / "plain"), traced())
     loaded = tf.saved_model.load(str(tmp_path / "plain"))
     assert_close(loaded.signatures["serving_default"](tf.constant(X))["output_0"], holder.layer(X))
+
+
+def test_a_ragged_tensor_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"ragged.*to_tensor"):
+        kseq.GRU(4)(tf.RaggedTensor.from_row_lengths(normal(5, 3), [2, 3]))
