@@ -5,7 +5,7 @@
 
 To time TensorFlow's own programs on a machine without TensorFlow, write them anywhere and run them there:
 
-    python benchmarks/gpu.py --write programs.zip
+    python benchmarks/gpu.py --write programs.zip --capability 9.0
     KERAS_BACKEND=jax python benchmarks/gpu.py --programs programs.zip
 
 Times are milliseconds for one layer's forward and backward pass, with the gradients of its input and weights.
@@ -31,13 +31,15 @@ import numpy as np
 from gpu_cases import Case, Program
 from timing import interleaved, print_row
 
+from kseq.engine.gpu.device import Gpu
+
 # Batch, steps and units.
 CUDNN_SIZES = [
     (16, 1000, 32), (256, 100, 32), (64, 300, 64), (16, 1000, 128), (64, 100, 128), (256, 300, 128),
     (64, 300, 256), (16, 1000, 512), (64, 100, 512), (256, 100, 1024),
 ]  # fmt: skip
 STOCK_SIZES = [(16, 1000, 32), (64, 300, 128), (64, 100, 512), (256, 100, 1024)]
-CHECK_SIZES = [(5, 23, 48)]
+CHECK_SIZES = [(5, 23, 48), (5, 23, 320)]  # For the kernel, and for the loop
 TOLERANCE = 1e-4
 IN_A_ROW = 4  # Runs that are queued before waiting for the GPU
 
@@ -144,6 +146,7 @@ def main() -> None:
     parser.add_argument(
         "--write", type=Path, help="write TensorFlow's programs to this file, and run nothing"
     )
+    parser.add_argument("--capability", default="9.0", help="the compute capability to write them for")
     parser.add_argument("--programs", type=Path, help="run the programs in this file")
     options = parser.parse_args()
     on_jax = keras.backend.backend() == "jax"
@@ -151,7 +154,10 @@ def main() -> None:
         parser.error("--write needs KERAS_BACKEND=tensorflow, and --programs needs KERAS_BACKEND=jax.")
     plan = planned(options.parts, tensorflow=bool(options.programs) or not on_jax)
     if options.write:
-        cases.write_archive(options.write, [case for part in plan.values() for case in part])
+        major, minor = map(int, options.capability.split("."))
+        cases.write_archive(
+            options.write, [case for part in plan.values() for case in part], Gpu((major, minor))
+        )
         return
     if not (name := gpu_name()):
         sys.exit(f"{keras.backend.backend()} sees no GPU. Install its CUDA build.")

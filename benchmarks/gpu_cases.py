@@ -198,12 +198,12 @@ class OnTensorFlow:
         return function, given, [variables.get(id(t), t) for t in graph.external_captures], path_of(layer)
 
 
-def write_archive(file: Path, cases: Sequence[Case]) -> None:
-    """Saves TensorFlow's own programs for a GPU as StableHLO, and the results of the checks on this CPU."""
+def write_archive(file: Path, cases: Sequence[Case], gpu: device.Gpu) -> None:
+    """Saves TensorFlow's own programs for `gpu` as StableHLO, and the results of the checks on this CPU."""
     source = OnTensorFlow()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for case in cases:
-            with device.assume():
+            with device.assume(gpu):
                 function, given, captured, path = source.trace(case)
                 text = function.experimental_get_compiler_ir(*given)(stage="stablehlo")
             expected = source.on_cpu(case) if case.check else ()
@@ -226,11 +226,10 @@ class FromArchive(OnJax):
         import jax
         from jax.extend.backend import get_compile_options
 
-        place, text, stored = (
-            jax.devices(platform)[0],
-            self._archive.read(f"{case}.mlir").decode(),
-            self._stored(case),
-        )
+        place, stored = jax.devices(platform)[0], self._stored(case)
+        text = self._archive.read(f"{case}.mlir").decode()
+        text = text.replace("mhlo.copy", "stablehlo.convert")  # The same, in a form that a GPU plug-in takes
+        text = text.replace("mhlo.input_output_alias", "unused.alias")  # The arguments must outlive a run.
         values = arguments(case, json.loads(str(stored["weights"]))) + self._arrays(case, "captured")
         with jax.enable_x64():  # TensorFlow's counters have 64 bits.
             given = jax.device_put(values, place)

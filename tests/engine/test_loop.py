@@ -22,7 +22,7 @@ from kseq.engine.gpu import device
 @pytest.fixture(autouse=True)
 def loop_for_a_gpu(monkeypatch):
     monkeypatch.setattr(loop, "FOR_GPU", loop.FOR_GPU._replace(unroll=3))  # It compiles sooner.
-    with kseq.use_path("xla"), device.assume():
+    with kseq.use_path("xla"), device.assume(device.Gpu((9, 0))):
         yield
 
 

@@ -78,16 +78,18 @@ def test_constants_of_ever_new_shapes_stop_being_compiled_for():
     assert paths == ["xla"] * 4 + ["plain"] * 2
 
 
-def test_a_gpu_s_whole_training_step_compiles_with_sizes_unknown_when_traced():
+@pytest.mark.parametrize(("asked", "path"), [("auto", "kernel"), ("xla", "xla")])
+def test_a_gpu_s_whole_training_step_compiles_with_sizes_unknown_when_traced(asked, path):
     layer = kseq.Bidirectional(kseq.GRU(4, recurrent_dropout=0.1))
     model = keras.Sequential([keras.Input((None, 3)), keras.layers.Masking(), layer, keras.layers.Dense(1)])
     model.compile("adam", "mse")
     model.optimizer.build(model.trainable_variables)
     specs = tf.TensorSpec([None, None, 3]), tf.TensorSpec([None, 1])
     step = tf.function(lambda x, y: model.train_step((x, y)), jit_compile=True, input_signature=specs)
-    with kseq.use_path("auto"), device.assume():
+    with kseq.use_path(asked), device.assume(device.Gpu((9, 0))):
         text = step.experimental_get_compiler_ir(tf.zeros([6, 25, 3]), tf.zeros([6, 1]))(stage="hlo")
-    assert layer.execution.path == "xla"
-    loops = [line for line in text.splitlines() if " while(" in line]
-    assert loops and all("f32[12,4]" in loop for loop in loops)  # The rows of both directions
-    assert not any(f" {op}(" in text for op in ("send", "recv", "infeed", "outfeed", "custom-call"))
+    assert layer.execution.path == path
+    calls = [line for line in text.splitlines() if " custom-call(" in line]
+    assert all("__gpu$xla.gpu.ptx" in call and "f32[12,4]" in call for call in calls)  # Both directions' rows
+    assert bool(calls) == (path == "kernel")
+    assert not any(f" {transfer}(" in text for transfer in ("send", "recv", "infeed", "outfeed"))

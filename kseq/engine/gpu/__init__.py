@@ -1,1 +1,1 @@
-"""What both backends share about GPUs."""
+"""Compiles a program to one whole-sequence GPU kernel, as PTX that XLA launches."""

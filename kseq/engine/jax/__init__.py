@@ -2,6 +2,7 @@
 
 from kseq.engine.jax.calls import compile_call
 from kseq.engine.jax.differentiable import gradients
+from kseq.engine.jax.gpu import launch
 from kseq.engine.jax.paths import run_all
 from kseq.engine.jax.primitives import eagerly, frame, overwrite, repeat, scan, vjp
 
@@ -10,6 +11,7 @@ __all__ = [
     "eagerly",
     "frame",
     "gradients",
+    "launch",
     "overwrite",
     "repeat",
     "run_all",

@@ -1,4 +1,4 @@
-"""Chooses how JAX runs a job: as a native kernel, as an XLA loop, or as a plain loop."""
+"""Chooses how JAX runs a job: as a native kernel, as a GPU kernel, as an XLA loop, or as a plain loop."""
 
 import functools
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import keras
 
-from kseq.arguments import Tensor
 from kseq.engine import loop, pair, plain
-from kseq.engine.gpu import device
-from kseq.engine.jax import custom_call, differentiable
+from kseq.engine.gpu import passes as kernel
+from kseq.engine.gpu.device import Gpu
+from kseq.engine.jax import custom_call, differentiable, gpu
 from kseq.engine.jax.translate import TracedStep
 from kseq.engine.job import Execution, Job, Operands, Result
 from kseq.engine.native.passes import NativePasses
@@ -21,7 +21,7 @@ from kseq.engine.recompute import Recomputed
 
 class _Setting(NamedTuple):
     requested: str
-    on_cpu: bool
+    target: Gpu | None
     distributed: bool
     paired: bool
 
@@ -32,12 +32,10 @@ def run_all(
     if any(map(jax.export.is_symbolic_dim, operands[0].x.shape)):
         exported = Execution("plain", "an exported graph must take any size")
         return [(plain.run(job, given), exported) for job, given in zip(jobs, operands, strict=True)]
-    on_cpu = _on_cpu(operands[0].x)
+    target = gpu.target(operands[0].x)
     steps = list(map(TracedStep, jobs, operands))
-    paired = bool(
-        not on_cpu and pair.can_pair(jobs) and steps[0].fingerprint == steps[1].fingerprint is not None
-    )
-    setting = _Setting(requested, on_cpu, keras.distribution.distribution() is not None, paired)
+    paired = bool(target and pair.can_pair(jobs) and steps[0].fingerprint == steps[1].fingerprint is not None)
+    setting = _Setting(requested, target, keras.distribution.distribution() is not None, paired)
     if paired:
         result, execution = _run(jobs[0], pair.join(*operands), steps[0], setting)
         return [(part, execution) for part in pair.part(result)]
@@ -61,27 +59,26 @@ def _run(job: Job, operands: Operands, step: TracedStep, setting: _Setting) -> t
 
 def _choose(job: Job, operands: Operands, step: TracedStep, setting: _Setting) -> tuple[Passes, Execution]:
     def xla(reason: str) -> tuple[Passes, Execution]:
-        tuning = loop.FOR_CPU if setting.on_cpu else loop.FOR_GPU
+        tuning = loop.FOR_GPU if setting.target else loop.FOR_CPU
         return loop.Loop(job, tuning, setting.paired), Execution("xla", reason)
 
     if setting.requested == "xla":
         return xla("it was asked for")
-    if not setting.on_cpu:
-        return xla("the layer runs on an accelerator")
     if setting.distributed:
         return xla("the model is distributed over devices")
     if any(tensor.dtype not in ("float32", "bool") for tensor in tensors_of(operands)):
-        return xla("the native kernel is float32 only")
+        return xla("the kernels are float32 only")
     try:
         program, derive = step.translate(operands)
     except Unsupported as error:
         return xla(str(error))
+    if setting.target:
+        recipe = kernel.Recipe(program, derive, setting.target)
+        if reason := kernel.refusal(job, operands, recipe):
+            return xla(reason)
+        return kernel.KernelPasses(job, recipe, setting.paired), Execution("kernel", "the default on a GPU")
+    if jax.default_backend() != "cpu":
+        return xla("the layer may run on an accelerator")
     if not custom_call.available():
         return xla("the native kernel needs POSIX threads")
     return NativePasses(job, program, derive, custom_call.call), Execution("native", "the default on a CPU")
-
-
-def _on_cpu(x: Tensor) -> bool:
-    chosen = jax.config.jax_default_device if isinstance(x, jax.core.Tracer) else next(iter(x.devices()))
-    platform = getattr(chosen, "platform", chosen) or jax.default_backend()
-    return platform == "cpu" and not device.assumed.get()

@@ -2,6 +2,7 @@
 
 from kseq.engine.tensorflow.calls import compile_call
 from kseq.engine.tensorflow.differentiable import gradients
+from kseq.engine.tensorflow.gpu import launch
 from kseq.engine.tensorflow.paths import run_all
 from kseq.engine.tensorflow.primitives import eagerly, frame, overwrite, repeat, require_batch, scan, vjp
 
@@ -10,6 +11,7 @@ __all__ = [
     "eagerly",
     "frame",
     "gradients",
+    "launch",
     "overwrite",
     "repeat",
     "require_batch",

@@ -1,9 +1,18 @@
-"""Whether what TensorFlow is tracing will run on a GPU."""
+"""TensorFlow's side of the GPU kernel."""
+
+import functools
+from collections.abc import Sequence
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import context
 
+from kseq.arguments import Tensor
 from kseq.engine.gpu import device
+from kseq.engine.gpu.device import Gpu
+from kseq.engine.gpu.kernel import CALL_TARGET, generate, quoted
+from kseq.engine.gpu.plan import Carry, Plan
+from kseq.engine.program import nodes
 
 
 def pinned_to_cpu() -> bool:
@@ -12,5 +21,97 @@ def pinned_to_cpu() -> bool:
     return (inner or context.context().device_spec.device_type) == "CPU"
 
 
-def is_target() -> bool:
-    return device.assumed.get() or (bool(tf.config.get_visible_devices("GPU")) and not pinned_to_cpu())
+def target() -> Gpu | None:
+    """The GPU that operations made here will run on. Of several, the oldest."""
+    if assumed := device.assumed.get():
+        return assumed
+    gpus = tf.config.get_visible_devices("GPU")
+    if not gpus or pinned_to_cpu():
+        return None
+    capabilities = [tf.config.experimental.get_device_details(gpu).get("compute_capability") for gpu in gpus]
+    return Gpu(None if None in capabilities else min(capabilities))
+
+
+def launch_failure(gpu: Gpu) -> str | None:
+    """Why kernels cannot be launched, if they cannot: the custom call is no public promise of XLA's."""
+    return None if device.assumed.get() else _try_a_kernel(gpu)
+
+
+def launch(
+    config: str,
+    inputs: Sequence[Tensor],
+    x: Tensor,
+    row_widths: Sequence[int],
+    sequence_widths: Sequence[int],
+) -> list[Tensor]:
+    """Runs a kernel whose outputs are rows and then sequences, with the batch size and length of `x`.
+
+    TensorFlow's own custom call wants sizes when traced. A StableHLO module can wait until compiled.
+    """
+    shapes = [(x.shape[0], w) for w in row_widths] + [(*x.shape[:2], w) for w in sequence_widths]
+    types = [_type(tensor.shape, "i32" if tensor.dtype.is_integer else "f32") for tensor in inputs]
+    names, ranks = [f"%in{i}" for i in range(len(inputs))], [tensor.shape.rank for tensor in inputs]
+    parameters = ", ".join(
+        f"{name}: {kind}" for name, kind in zip(["%x", *names], [_type(x.shape), *types], strict=True)
+    )
+    lines = []
+    for axis in range(2):
+        lines.append(
+            f"%n{axis} = stablehlo.get_dimension_size %x, dim = {axis} : ({_type(x.shape)}) -> tensor<i32>"
+        )
+        lines.append(f"%size{axis} = stablehlo.reshape %n{axis} : (tensor<i32>) -> tensor<1xi32>")
+    for i, shape in enumerate(shapes):
+        sizes, kind = (
+            [*(f"%size{axis}" for axis in range(len(shape) - 1)), f"%width{i}"],
+            _type([len(shape)], "i32"),
+        )
+        lines.append(f"%width{i} = stablehlo.constant dense<{shape[-1]}> : tensor<1xi32>")
+        signature = f"({', '.join(['tensor<1xi32>'] * len(shape))}) -> {kind}"
+        lines.append(f"%shape{i} = stablehlo.concatenate {', '.join(sizes)}, dim = 0 : {signature}")
+        names, types, ranks = [*names, f"%shape{i}"], [*types, kind], [*ranks, 1]
+    results, shape_places = ", ".join(map(_type, shapes)), list(range(len(inputs), len(names)))
+    module = f"""
+        module attributes {{jax.uses_shape_polymorphism = true}} {{
+          func.func public @main({parameters}) -> ({results}) {{
+            {" ".join(lines)}
+            %out:{len(shapes)} = stablehlo.custom_call @"{CALL_TARGET}"({", ".join(names)}) {{
+              backend_config = {quoted(config)},
+              indices_of_shape_operands = dense<{shape_places}> : tensor<{len(shapes)}xi64>,
+              operand_layouts = {_row_major(ranks)},
+              result_layouts = {_row_major([len(shape) for shape in shapes])}
+            }} : ({", ".join(types)}) -> ({results})
+            return {", ".join(f"%out#{i}" for i in range(len(shapes)))} : {results}
+          }}
+        }}"""
+    return xla.call_module(
+        [x, *inputs],
+        version=9,
+        module=module,
+        Tout=[tf.float32] * len(shapes),
+        Sout=shapes,
+        platforms=["CUDA"],
+        disabled_checks=[xla.call_module_disable_check_platform()],  # It may be compiled for use elsewhere.
+    )
+
+
+@functools.cache
+def _try_a_kernel(gpu: Gpu) -> str | None:
+    total, frame = nodes.leaf("total", 0, 1), nodes.leaf("sequence", 0, 1)
+    adding = generate(Plan((Carry(total, nodes.number(0), total + frame),), (), reverse=False), gpu)
+    add_up = tf.function(
+        lambda x: launch(adding.call_config(1, 1), [tf.shape(x)[:2], x], x, [1], []), jit_compile=True
+    )
+    with tf.init_scope():
+        try:
+            (found,) = add_up(tf.constant([[[3.0], [4.0]]]))
+            return None if found[0, 0] == 7 else "a test kernel gave a wrong sum"
+        except tf.errors.OpError as error:
+            return f"XLA could not launch a test kernel ({error.message.splitlines()[0]})"
+
+
+def _type(shape: Sequence[int | None], element: str = "f32") -> str:
+    return f"tensor<{''.join('?x' if size is None else f'{size}x' for size in shape)}{element}>"
+
+
+def _row_major(ranks: Sequence[int]) -> str:
+    return f"[{', '.join(f'dense<{list(range(rank))[::-1]}> : tensor<{rank}xindex>' for rank in ranks)}]"

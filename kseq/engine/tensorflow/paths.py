@@ -1,4 +1,4 @@
-"""Chooses how TensorFlow runs a job: as a native kernel, as an XLA loop, or as a plain loop."""
+"""Chooses how TensorFlow runs a job: as a native kernel, a GPU kernel, an XLA loop or a plain loop."""
 
 import os
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from kseq.engine import plain
+from kseq.engine.gpu import passes as kernel
 from kseq.engine.job import Execution, Job, Operands, Result, map_tensors
 from kseq.engine.native.passes import NativePasses, usable_cores
 from kseq.engine.passes import Passes, tensors_of
@@ -20,7 +21,9 @@ def run_all(
 ) -> list[tuple[Result, Execution]]:
     operands = [map_tensors(tf.convert_to_tensor, given) for given in operands]  # Reads any variables.
     executions = [_choose(job, given, requested) for job, given in zip(jobs, operands, strict=True)]
-    together = all(execution.path == "xla" for execution in executions) and xla.run_pair(jobs, operands)
+    together = None
+    if (paths := {execution.path for execution in executions}) in ({"xla"}, {"kernel"}):
+        together = xla.run_pair(jobs, operands, _recipe(jobs[0], operands[0]) if "kernel" in paths else None)
     return list(zip(together or map(_run, jobs, operands, executions), executions, strict=True))
 
 
@@ -36,7 +39,7 @@ def _run(job: Job, operands: Operands, execution: Execution) -> Result:
             job, traced.program, traced.derive, lambda plan, inputs: custom_op.call(plan, threads, inputs)
         )
     else:
-        passes = xla.passes(job)
+        passes = xla.passes(job, _recipe(job, operands) if execution.path == "kernel" else None)
     return differentiable.run(job, Recomputed(passes, job) if job.recompute else passes, operands)
 
 
@@ -61,7 +64,18 @@ def _choose(job: Job, operands: Operands, requested: str) -> Execution:
         return Execution("native", "the default on a CPU")
     if refusal := xla.refusal(job, operands):
         return Execution("plain", f"{reason}, and {refusal}")
-    return Execution("xla", reason)
+    if requested == "xla" or not (target := gpu.target()):
+        return Execution("xla", reason)
+    refusal = (
+        traced.reason or kernel.refusal(job, operands, _recipe(job, operands)) or gpu.launch_failure(target)
+    )
+    return Execution("xla", refusal) if refusal else Execution("kernel", "the default on a GPU")
+
+
+def _recipe(job: Job, operands: Operands) -> kernel.Recipe:
+    traced, target = translate.traced(job, operands), gpu.target()
+    assert traced.program and traced.derive and target
+    return kernel.Recipe(traced.program, traced.derive, target)
 
 
 def _threads() -> int:
@@ -71,4 +85,4 @@ def _threads() -> int:
 
 def _on_accelerator() -> bool:
     present = any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
-    return gpu.is_target() or (present and not gpu.pinned_to_cpu())
+    return bool(gpu.target()) or (present and not gpu.pinned_to_cpu())

@@ -1,4 +1,4 @@
-"""The XLA loop on TensorFlow: as part of a model that is compiled whole, or compiled by itself.
+"""The XLA loop or the GPU kernel on TensorFlow: in a model that is compiled whole, or compiled by itself.
 
 XLA compiles for one shape at a time. By itself, the loop therefore pads the batch and the length to the next
 of a few sizes, and takes the true length as its bound.
@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from kseq.arguments import Tensor
 from kseq.engine import loop, pair
+from kseq.engine.gpu.passes import KernelPasses, Recipe
 from kseq.engine.job import Job, Operands, Result, map_tensors, settings_of
 from kseq.engine.passes import Passes, tensors_of, with_tensors
 from kseq.engine.tensorflow import differentiable, gpu
@@ -35,18 +36,21 @@ def refusal(job: Job, operands: Operands) -> str | None:
     return "the shape of a constant varies, and XLA would compile for each"
 
 
-def passes(job: Job) -> Passes:
-    compiled = _Compiled(job, paired=False)
+def passes(job: Job, recipe: Recipe | None) -> Passes:
+    """The GPU kernel's passes if there is a recipe, and the loop's otherwise."""
+    compiled = _Compiled(job, recipe, paired=False)
     return compiled if inside_xla() else _Padded(job, compiled)
 
 
-def run_pair(jobs: Sequence[Job], operands: Sequence[Operands]) -> list[Result] | None:
+def run_pair(jobs: Sequence[Job], operands: Sequence[Operands], recipe: Recipe | None) -> list[Result] | None:
     """Both directions as one loop, where they can be. Outside XLA, two loops run side by side instead."""
     if not (inside_xla() and pair.can_pair(jobs)):
         return None
     job = jobs[0]
     reference = functools.partial(pair.run_plain, job)
-    return pair.part(differentiable.run(job, _Compiled(job, paired=True), pair.join(*operands), reference))
+    return pair.part(
+        differentiable.run(job, _Compiled(job, recipe, paired=True), pair.join(*operands), reference)
+    )
 
 
 def _among_first(job: Job, kind: str, value: Any, count: int) -> bool:
@@ -57,12 +61,12 @@ def _among_first(job: Job, kind: str, value: Any, count: int) -> bool:
 
 
 class _Compiled:
-    """The loop's passes as compiled functions, which are traced once for a cell's settings."""
+    """Passes as compiled functions, which are traced once for a cell's settings."""
 
-    def __init__(self, job: Job, paired: bool) -> None:
-        tuning = loop.FOR_GPU if gpu.is_target() else loop.FOR_CPU
-        self._passes = loop.Loop(job, tuning, paired)
-        self._job, self._options = job, (tuning, paired)
+    def __init__(self, job: Job, recipe: Recipe | None, paired: bool) -> None:
+        tuning = loop.FOR_GPU if gpu.target() else loop.FOR_CPU
+        self._passes = KernelPasses(job, recipe, paired) if recipe else loop.Loop(job, tuning, paired)
+        self._job, self._options = job, (recipe or tuning, paired)
 
     def forward(self, operands: Operands, save: bool, steps: Tensor | None = None) -> tuple[Result, Any]:
         def run(operands: Operands, steps: Tensor | None) -> Any:

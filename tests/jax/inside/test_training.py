@@ -26,6 +26,7 @@ from kseq.engine.recompute import SEGMENT
 
 X = normal(10, 9, 3) * mixed_mask(10, 9)[..., None]
 Y = normal(10, 1)
+ON_A_GPU = "kernel"
 
 
 def fitted(**options):
@@ -45,7 +46,7 @@ def expected():
 def test_fit_gives_the_plain_loop_s_weights_and_the_model_is_saved(expected, tmp_path):
     model = fitted()
     assert_close(model.get_weights(), expected)
-    assert model.layers[2].execution.path == ("native" if jax.default_backend() == "cpu" else "xla")
+    assert model.layers[2].execution.path == ("native" if jax.default_backend() == "cpu" else ON_A_GPU)
     folder = Path(os.environ.get("KSEQ_HANDOVER", tmp_path))  # test_backend.py exports it from there.
     model.save(folder / "trained.keras")
     np.savez(folder / "trained.npz", x=X, y=model.predict(X, verbose=0))

@@ -1,0 +1,44 @@
+"""JAX's side of the GPU kernel."""
+
+from collections.abc import Sequence
+
+import jax
+
+from kseq.arguments import Tensor
+from kseq.engine.gpu import device
+from kseq.engine.gpu.device import Gpu
+from kseq.engine.gpu.kernel import CALL_TARGET
+
+
+def target(x: Tensor) -> Gpu | None:
+    """The GPU that work on `x` will run on."""
+    if assumed := device.assumed.get():
+        return assumed
+    chosen = jax.config.jax_default_device if isinstance(x, jax.core.Tracer) else next(iter(x.devices()))
+    chosen = jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+    if chosen.platform != "gpu":
+        return None
+    if "cuda" not in chosen.client.platform_version.lower():
+        return Gpu(None)
+    major, minor = chosen.compute_capability.split(".")
+    return Gpu((int(major), int(minor)))
+
+
+def launch(
+    config: str,
+    inputs: Sequence[Tensor],
+    x: Tensor,
+    row_widths: Sequence[int],
+    sequence_widths: Sequence[int],
+) -> list[Tensor]:
+    """Runs a kernel whose outputs are rows and then sequences, with the batch size and length of `x`."""
+    shapes = [(x.shape[0], w) for w in row_widths] + [(*x.shape[:2], w) for w in sequence_widths]
+    results = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    call = jax.ffi.ffi_call(
+        CALL_TARGET,
+        results,
+        vmap_method="sequential",
+        custom_call_api_version=1,
+        legacy_backend_config=config,
+    )
+    return call(*inputs)
