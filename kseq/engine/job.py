@@ -55,10 +55,9 @@ class Execution(NamedTuple):
 def settings_of(cell: Cell) -> tuple[Any, ...]:
     """The plain attributes of a cell and its sub-layers. What was compiled before one changed is stale."""
     plain = bool, int, float, str, types.FunctionType
-    layers = cell._flatten_layers()
-    return tuple(
-        (k, v) for part in layers for k, v in vars(part).items() if k[0] != "_" and isinstance(v, plain)
-    )
+    entries = (entry for part in cell._flatten_layers() for entry in vars(part).items())
+    # Keras 3.15 gives each layer a `quantize` function of its own.
+    return tuple((k, v) for k, v in entries if k[0] != "_" and k != "quantize" and isinstance(v, plain))
 
 
 def map_tensors(function: Callable[..., Tensor], *trees: Any) -> Any:

@@ -143,4 +143,4 @@ def with_rows(state: Tensor, rows: Any, new: Tensor) -> Tensor:
             f"`rows` must be indices into, or a boolean mask of, a batch of {len(chosen)}. "
             f"Received: rows={rows!r}"
         ) from error
-    return select(ops.convert_to_tensor(chosen), new, state)
+    return select(ops.convert_to_tensor(chosen), new, ops.convert_to_tensor(state))

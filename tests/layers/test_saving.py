@@ -22,7 +22,7 @@ def reloaded(model, path, **options):
 
 
 def plain_config(layer):
-    """A layer's config, less what describes one session."""
+    """A layer's config, less what describes one process."""
 
     def without_marks(entries):
         return {
@@ -35,7 +35,7 @@ def plain_config(layer):
 def test_every_argument_survives(tmp_path):
     options = {
         "activation": "softsign",
-        "recurrent_activation": ops.hard_sigmoid,
+        "recurrent_activation": keras.activations.hard_sigmoid,
         "use_bias": True,
         "kernel_initializer": keras.initializers.HeNormal(3),
         "recurrent_initializer": "glorot_normal",
@@ -133,3 +133,8 @@ def test_a_file_reaches_no_class_but_a_cell(tmp_path):
     config["config"]["cell"] |= {"module": "zipfile", "class_name": "ZipFile", "registered_name": "ZipFile"}
     with pytest.raises(TypeError, match="ZipFile"):
         keras.saving.deserialize_keras_object(config)
+
+
+def test_an_activation_from_keras_ops_survives(tmp_path):
+    model = model_of(kseq.GRU(3, ops.softsign, ops.hard_sigmoid))
+    assert_close(reloaded(model, tmp_path / "model.keras")(X), model(X), 0)

@@ -24,7 +24,7 @@ CHOSEN = "not xla- or xla-leaky_skip"
 
 
 def test_jax_passes_the_shared_tests_and_its_models_export_under_tensorflow(tmp_path):
-    files = [str(TESTS / name) for name in (*SHARED, "jax/inside")]
+    files = [str(TESTS / name) for name in (*SHARED, "on_jax/inside")]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", CHOSEN, *files],
         env=os.environ | {"KERAS_BACKEND": "jax", "KSEQ_HANDOVER": str(tmp_path)},
