@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from kseq.arguments import Tensor
 from kseq.engine.native import target as targets
-from kseq.engine.native.code import FLOAT, I32, WORD, Code, Int, Words
+from kseq.engine.native.code import FLOAT, I32, LINE, WORD, Code, Int, Words
 from kseq.engine.native.frame import Frame
 from kseq.engine.native.kernel import Kernel
 from kseq.engine.native.passes import usable_cores
@@ -23,7 +23,6 @@ _DATA, _DIMENSIONS = 3, 5  # XLA_FFI_Buffer
 _EXTENSION_TYPE, _METADATA = 1, 3  # XLA_FFI_Metadata_Extension
 _VERSION, _TRAITS = 3, 4  # XLA_FFI_Metadata
 _IS_METADATA, _MINOR_VERSION = 1, 3
-_CACHE_LINE = 64  # Bytes
 
 _libraries: list[targets.Library] = []  # XLA may call them for as long as the process lives.
 
@@ -36,7 +35,7 @@ def call(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
     threads, (batch, steps, _) = usable_cores(), inputs[0].shape
     name, kernel = _registered(plan, targets.current(), threads)
     shapes = [port.full_shape(batch, steps) for port in plan.outputs]
-    shapes.append(((kernel.workspace_bytes(threads) + _CACHE_LINE) // FLOAT,))  # type: ignore[arg-type]
+    shapes.append(((kernel.workspace_bytes(threads) + LINE) // FLOAT,))  # type: ignore[arg-type]
     # The kernel trusts its sizes, so any that disagree must fail here.
     inputs = [t.reshape(port.full_shape(batch, steps)) for t, port in zip(inputs, plan.inputs, strict=True)]
     results = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
@@ -74,6 +73,6 @@ def _write_handler(code: Code, kernel: Kernel) -> None:
     batch, steps = (Words(field(_ARGUMENTS, 0, _DIMENSIONS))[axis] for axis in range(2))
     addresses = [field(_ARGUMENTS, index, _DATA) for index in range(len(plan.inputs))]
     addresses += [field(_RESULTS, index, _DATA) for index in range(len(plan.outputs))]
-    workspace = (field(_RESULTS, len(plan.outputs), _DATA) + (_CACHE_LINE - 1)) & -_CACHE_LINE
+    workspace = (field(_RESULTS, len(plan.outputs), _DATA) + (LINE - 1)) & -LINE
     kernel.run(code, Frame(batch, steps, kernel.threads(code, batch, steps), workspace, addresses))
     code.finish()
