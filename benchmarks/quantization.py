@@ -21,7 +21,8 @@ from timing import print_row
 
 import kseq
 from kseq import export
-from kseq.export import micro, quantization_plans
+from kseq.export import micro
+from kseq.export.quantize import search
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import audio
@@ -36,7 +37,7 @@ def exports(
     options |= {"streaming": True, "calibration": calibration}
     for mode in "int8", "int16x8":
         yield mode, export.to_tflite(model, path, quantize=mode, **options)
-    with mock.patch.dict(quantization_plans.PLANS, int8=quantization_plans.PLANS["int8"][:1]):
+    with mock.patch.dict(search.PLANS, int8=search.PLANS["int8"][:1]):
         yield "8 bits only", export.to_tflite(model, path, quantize="int8", tolerance=np.inf, **options)
 
 

@@ -3,6 +3,6 @@
 from kseq.export.api import to_onnx, to_tflite
 from kseq.export.errors import ExportError
 from kseq.export.report import Report
-from kseq.export.runners import Runner, load
+from kseq.export.runtime.runners import Runner, load
 
 __all__ = ["ExportError", "Report", "Runner", "load", "to_onnx", "to_tflite"]

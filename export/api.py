@@ -8,13 +8,17 @@ from typing import Any
 
 import keras
 
-from kseq.export import files, onnx_converter, tflite_converter, verification, worker
+from kseq.export import files
 from kseq.export.copies import build_from_copy
 from kseq.export.errors import ExportError
+from kseq.export.onnx import converter as onnx_converter
 from kseq.export.options import Options
 from kseq.export.report import Product, Report, describe
-from kseq.export.subject import Subject
-from kseq.model_inputs import is_stateful
+from kseq.export.runtime import worker
+from kseq.export.tflite import converter as tflite_converter
+from kseq.export.trace.subject import Subject
+from kseq.export.verify import floating
+from kseq.streaming.inputs import is_stateful
 
 
 def to_tflite(
@@ -94,33 +98,33 @@ def _export(model: Any, options: Options, build: Callable[[Any, Options], Produc
 
 def _tflite(model: Any, options: Options) -> Product:
     if options.quantize or options.target:
-        from kseq.export import quantization
+        from kseq.export import pipeline
 
-        return quantization.build_tflite(model, options)
+        return pipeline.build_tflite(model, options)
     return _in_float(model, options, tflite_converter.build)
 
 
 def _onnx(model: Any, options: Options) -> Product:
     if options.quantize:
-        from kseq.export import quantization
+        from kseq.export import pipeline
 
-        return quantization.build_onnx(model, options)
+        return pipeline.build_onnx(model, options)
     return _in_float(model, options, onnx_converter.build)
 
 
 def _in_float(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Product:
     subject = Subject(model, options)
     content = build(subject)
-    tolerance = verification.FLOAT_TOLERANCE if options.tolerance is None else options.tolerance
+    tolerance = floating.FLOAT_TOLERANCE if options.tolerance is None else options.tolerance
     try:
-        verdict = verification.verify(subject, content, tolerance)
-    except verification.TooChaotic as chaos:
+        verdict = floating.verify(subject, content, tolerance)
+    except floating.TooChaotic as chaos:
         # All that can be shown of such a file is that it runs, and that the same export is right over few
         # steps.
         try:
-            brief = Subject(model, dataclasses.replace(options, length=verification.WINDOW))
+            brief = Subject(model, dataclasses.replace(options, length=floating.WINDOW))
             sibling = build(brief)
         except ExportError:
             raise chaos from None
-        verdict = verification.verify(brief, sibling, tolerance)._replace(drift=chaos.drift)
+        verdict = floating.verify(brief, sibling, tolerance)._replace(drift=chaos.drift)
     return Product(content, describe(content, options, verdict))

@@ -14,11 +14,12 @@ import keras
 import numpy as np
 
 import kseq
-from kseq.chunking import plain_message
-from kseq.export import api, runners, worker
+from kseq.base.errors import plain_message
+from kseq.export import api
 from kseq.export.errors import ExportError, as_export_error
 from kseq.export.options import QUANTIZATIONS
 from kseq.export.report import contents_of
+from kseq.export.runtime import runners, worker
 
 _EXPORTERS = {".tflite": api.to_tflite, ".onnx": api.to_onnx}
 

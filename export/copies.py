@@ -11,7 +11,7 @@ import keras
 from kseq.export.errors import ExportError, as_export_error
 from kseq.export.options import Options
 from kseq.export.report import Product
-from kseq.export.worker import isolated
+from kseq.export.runtime.worker import isolated
 
 Build = Callable[[Any, Options], Product]
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from kseq.chunking import plain_message
+from kseq.base.errors import plain_message
 
 
 class ExportError(ValueError):

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 from keras.src import backend
 
-from kseq.arguments import Tensor
-from kseq.redirect import Replacements, defined
+from kseq.base.trees import Tensor
+from kseq.private.patching import Replacements, defined
 
 
 def replacements() -> Replacements:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from kseq.export import flatbuffer
-from kseq.export.onnx_converter import nodes_of
+from kseq.base.ports import Port
+from kseq.export.network import flatbuffer
+from kseq.export.onnx.converter import nodes_of
 from kseq.export.options import Options
-from kseq.export.sessions import open_session
-from kseq.export.verification import Verdict
-from kseq.export.worker import isolated
-from kseq.ports import Port
+from kseq.export.runtime.sessions import open_session
+from kseq.export.runtime.worker import isolated
+from kseq.export.verify.floating import Verdict
 
 
 class Signature(NamedTuple):

@@ -23,7 +23,7 @@ from kseq.decoding import Beam, Greedy, Sample
 from kseq.engine import use_path
 from kseq.layers import GRU, LSTM, RNN, Bidirectional, SimpleRNN, SimplifiedGRU, Stacked, reset_states
 from kseq.models import EncoderDecoder, LanguageModel, Vocabulary
-from kseq.stream import Stream
+from kseq.streaming.stream import Stream
 from kseq.tracing import gradient_sizes, trace
 
 __version__ = "0.1.0"

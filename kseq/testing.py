@@ -11,7 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.arguments import SavesArguments, Shape, Tensor, fresh_copy
+from kseq.base.arguments import SavesArguments, fresh_copy
+from kseq.base.trees import Shape, Tensor
 from kseq.cells import Cell
 from kseq.engine.backend import backend
 from kseq.layers import RNN

@@ -9,11 +9,10 @@ import numpy as np
 from keras import ops
 
 from kseq import engine
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor, map_tensors, select, swap_time_and_batch
 from kseq.cells import Cell
 from kseq.engine import plain
 from kseq.engine.backend import backend
-from kseq.engine.job import map_tensors
 from kseq.layers import RNN, Bidirectional, Recurrent
 
 
@@ -62,7 +61,7 @@ def trace(layer: keras.layers.Layer, x: Any, **call_arguments: Any) -> Trace:
         }
         order = slice(None, None, -1 if run.place.flipped else 1)
         for kind, values in (
-            (result.gates, {k: plain.select(run.operands.mask, v) for k, v in gates.items()}),
+            (result.gates, {k: select(run.operands.mask, v) for k, v in gates.items()}),
             (result.states, states),
         ):
             for name, value in values.items():
@@ -151,7 +150,7 @@ def _walk(run: _Run, nudges: tuple[Tensor, ...] = ()) -> tuple[Any, Any, dict[st
             return state if is_ours else (carry[0], state), (kept, state, dict(records))
 
         carry, (kept, *seen) = backend().scan(watched, carry, (frames, list(nudges)), reverse)
-        history.extend(plain.swap_time_and_batch(seen))
+        history.extend(swap_time_and_batch(seen))
         return carry, kept
 
     final = plain.run(run.job, run.operands, scan, records.update).state

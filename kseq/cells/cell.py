@@ -9,8 +9,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq import arguments
-from kseq.arguments import Shape, Tensor
+from kseq.base import arguments
+from kseq.base.trees import Shape, Tensor
 from kseq.cells import precision, products
 from kseq.cells.gate import Gate, Layout, RunningGate, SurveyingGate
 from kseq.cells.store import GateStore, GateWeights

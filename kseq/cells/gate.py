@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 
 
 class Group(NamedTuple):

@@ -1,6 +1,6 @@
 from typing import Any
 
-from kseq.arguments import register
+from kseq.base.arguments import register
 from kseq.cells.activated import ActivatedCell
 from kseq.cells.cell import State
 from kseq.cells.gate import Gate

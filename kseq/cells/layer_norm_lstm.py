@@ -3,7 +3,8 @@ from typing import Any
 
 from keras import ops
 
-from kseq.arguments import Shape, Tensor, register
+from kseq.base.arguments import register
+from kseq.base.trees import Shape, Tensor
 from kseq.cells.cell import State
 from kseq.cells.gate import Gate
 from kseq.cells.lstm import LSTMCell

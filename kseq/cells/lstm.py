@@ -3,7 +3,8 @@ from typing import Any
 
 from keras import ops
 
-from kseq.arguments import Tensor, register
+from kseq.base.arguments import register
+from kseq.base.trees import Tensor
 from kseq.cells.activated import ActivatedCell
 from kseq.cells.cell import State
 from kseq.cells.gate import Gate

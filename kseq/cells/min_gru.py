@@ -1,6 +1,6 @@
 from keras import ops
 
-from kseq.arguments import register
+from kseq.base.arguments import register
 from kseq.cells.cell import Cell, State
 from kseq.cells.gate import Gate
 

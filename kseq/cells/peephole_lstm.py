@@ -1,4 +1,5 @@
-from kseq.arguments import Shape, register
+from kseq.base.arguments import register
+from kseq.base.trees import Shape
 from kseq.cells.cell import State
 from kseq.cells.gate import Gate
 from kseq.cells.lstm import LSTMCell

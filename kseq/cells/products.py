@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 
 
 def matmul(a: Tensor, b: Tensor, compute_dtype: str) -> Tensor:

@@ -2,7 +2,8 @@ from typing import Any
 
 from keras import ops
 
-from kseq.arguments import Shape, positive_integer, register
+from kseq.base.arguments import positive_integer, register
+from kseq.base.trees import Shape
 from kseq.cells.cell import State
 from kseq.cells.gate import Gate
 from kseq.cells.lstm import LSTMCell

@@ -2,7 +2,7 @@ from typing import Any
 
 import keras
 
-from kseq.arguments import register
+from kseq.base.arguments import register
 from kseq.cells.cell import Cell, State
 from kseq.cells.gate import Gate
 

@@ -1,4 +1,4 @@
-from kseq.arguments import register
+from kseq.base.arguments import register
 from kseq.cells.activated import ActivatedCell
 from kseq.cells.cell import State
 from kseq.cells.gate import Gate

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 from kseq.cells.gate import Layout
 
 

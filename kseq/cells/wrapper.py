@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kseq.arguments import Shape
+from kseq.base.trees import Shape
 from kseq.cells.cell import Cell, option_names
 from kseq.cells.gate import Layout
 from kseq.cells.store import GateStore

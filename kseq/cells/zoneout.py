@@ -2,7 +2,7 @@ from typing import Any
 
 from keras import ops
 
-from kseq import arguments
+from kseq.base import arguments
 from kseq.cells.cell import Cell, State
 from kseq.cells.gate import Gate
 from kseq.cells.wrapper import Wrapper

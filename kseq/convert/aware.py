@@ -6,17 +6,17 @@ from typing import Any
 import keras
 from keras import ops
 
-from kseq.arguments import Shape, Tensor, fresh_copy, register
+from kseq.base.arguments import fresh_copy, register
+from kseq.base.trees import Shape, Tensor, map_tensors
 from kseq.cells import Cell, Gate
 from kseq.cells.cell import State
 from kseq.cells.store import GateWeights
 from kseq.cells.wrapper import Wrapper
-from kseq.convert import graph
+from kseq.convert import rebuilding
 from kseq.convert.copying import copy_variables, describe
 from kseq.convert.importing import from_keras
 from kseq.convert.masks import KerasMasks
 from kseq.convert.twin import LOOP_OPTIONS, built_shape, common, directions
-from kseq.engine.job import map_tensors
 from kseq.layers import RNN, Bidirectional, Recurrent, Stacked
 
 _STEPS = 127
@@ -77,7 +77,7 @@ def quantization_aware(model: Any, limit: float = 4.0) -> Any:
     return _Rewrapper(limit).run(model)
 
 
-class _Rewrapper(graph.Rebuilder):
+class _Rewrapper(rebuilding.Rebuilder):
     def __init__(self, limit: float) -> None:
         super().__init__()
         self._limit = limit

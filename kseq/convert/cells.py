@@ -7,7 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.arguments import Tensor, register
+from kseq.base.arguments import register
+from kseq.base.trees import Tensor
 from kseq.cells import Cell, Gate, GRUCell, LSTMCell, SimpleRNNCell, SimplifiedGRUCell
 from kseq.cells.cell import State
 

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 from kseq.cells import Cell
-from kseq.convert import graph, masks, stock
+from kseq.convert import masks, rebuilding, stock
 from kseq.convert.copying import describe
 from kseq.convert.twin import built_shape, directions
 from kseq.layers import Recurrent, Stacked
@@ -24,7 +24,7 @@ def to_keras(layer_or_model: Any, *, masked_inputs: bool = False) -> Any:
     return _Exporter(masked_inputs).run(layer_or_model)
 
 
-class _Exporter(graph.Rebuilder):
+class _Exporter(rebuilding.Rebuilder):
     def __init__(self, masked_inputs: bool) -> None:
         super().__init__(masked_inputs)
         self._flat = False
@@ -55,8 +55,8 @@ class _Exporter(graph.Rebuilder):
             self._flat = outer
 
     def call(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._flat and graph.is_graph(operation):
-            return graph.run_graph(
+        if self._flat and rebuilding.is_graph(operation):
+            return rebuilding.run_graph(
                 operation, args[0] if args else kwargs["inputs"], self.call, kwargs.get("mask")
             )
         if isinstance(operation, masks.DropMask):

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from kseq.convert import cells, graph, masks
+from kseq.convert import cells, masks, rebuilding
 from kseq.convert.copying import describe
 from kseq.convert.twin import STOCK_LAYERS, twin, twin_cell
 
@@ -22,7 +22,7 @@ def from_keras(layer_or_model: Any, *, masked_inputs: bool = False, keep_masks: 
         masked_inputs: Whether the model will be called on sequences that already carry masks.
         keep_masks: Treat masks as kseq does instead. The outputs then differ from Keras's at those places.
     """
-    importer = _Importer(masked_inputs, keep_masks, alone=not graph.is_graph(layer_or_model))
+    importer = _Importer(masked_inputs, keep_masks, alone=not rebuilding.is_graph(layer_or_model))
     copy = importer.run(layer_or_model)
     if importer.notes:
         warnings.warn(
@@ -33,7 +33,7 @@ def from_keras(layer_or_model: Any, *, masked_inputs: bool = False, keep_masks: 
     return copy
 
 
-class _Importer(graph.Rebuilder):
+class _Importer(rebuilding.Rebuilder):
     def __init__(self, masked_inputs: bool, keep_masks: bool, alone: bool) -> None:
         super().__init__(masked_inputs)
         self.notes: list[str] = []
@@ -65,7 +65,7 @@ class _Importer(graph.Rebuilder):
 
     def call(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
         new, quirks = self.convert(operation), self._dropped.get(id(operation), set())
-        if "ignores_mask" in quirks and graph.hides_mask(args, kwargs):
+        if "ignores_mask" in quirks and rebuilding.hides_mask(args, kwargs):
             sequences = args[0] if args else kwargs.pop("sequences")
             return new(self._drop(operation)(sequences), *args[1:], **kwargs)
         outputs = new(*args, **kwargs)

@@ -11,9 +11,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.arguments import SavesArguments, Shape, Tensor, register
+from kseq.base.arguments import SavesArguments, register
+from kseq.base.trees import Shape, Tensor, select
 from kseq.convert.twin import built_shape, directions
-from kseq.engine.plain import select
 from kseq.layers import Recurrent
 from kseq.layers.bidirectional import _MERGES
 

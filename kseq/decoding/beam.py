@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from kseq import arguments
-from kseq.arguments import Tensor
+from kseq.base import arguments
+from kseq.base.trees import Tensor
 from kseq.decoding.loop import pick, record_steps, repeat_rows, take_rows
 from kseq.decoding.strategy import Step, Strategy, forbidding, is_finite_number
 

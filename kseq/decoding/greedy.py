@@ -3,7 +3,8 @@ from typing import Any
 
 from keras import ops
 
-from kseq.arguments import Tensor, register
+from kseq.base.arguments import register
+from kseq.base.trees import Tensor
 from kseq.decoding.strategy import Step, Strategy, follow
 
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 
 # No converter writes to a buffer in place, so one buffer would make the time quadratic in the length.
 # Nested loops each fill a buffer of at most this many entries.

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq import arguments
-from kseq.arguments import Tensor
+from kseq.base import arguments
+from kseq.base.trees import Tensor
 from kseq.decoding.loop import pick
 from kseq.decoding.strategy import Step, Strategy, follow, is_finite_number
 

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq import arguments
-from kseq.arguments import Tensor
+from kseq.base import arguments
+from kseq.base.trees import Tensor
 from kseq.decoding.loop import pick, record_steps
 
 PAD, UNKNOWN, END = 0, 1, 2

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 from kseq.cells.cell import Cell, Dropout, State
 from kseq.cells.store import GateWeights
 
@@ -58,10 +58,6 @@ def settings_of(cell: Cell) -> tuple[Any, ...]:
     entries = (entry for part in cell._flatten_layers() for entry in vars(part).items())
     # Keras 3.15 gives each layer a `quantize` function of its own.
     return tuple((k, v) for k, v in entries if k[0] != "_" and k != "quantize" and isinstance(v, plain))
-
-
-def map_tensors(function: Callable[..., Tensor], *trees: Any) -> Any:
-    return keras.tree.map_structure(lambda *leaves: None if leaves[0] is None else function(*leaves), *trees)
 
 
 def gather_operands(

@@ -10,11 +10,11 @@ from typing import Any
 
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor, map_tensors
 from kseq.cells.cell import Cell
 from kseq.cells.store import GateWeights
 from kseq.engine import plain
-from kseq.engine.job import Job, Operands, Result, map_tensors, settings_of
+from kseq.engine.job import Job, Operands, Result, settings_of
 
 _BESIDE_THE_STEP = "name", "seed", "build"  # Keras wraps `build` anew for each layer.
 

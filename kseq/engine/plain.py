@@ -6,11 +6,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor, map_tensors, select, swap_time_and_batch
 from kseq.cells import products
 from kseq.cells.cell import Cell
 from kseq.engine.backend import backend
-from kseq.engine.job import Job, Operands, Result, map_tensors, take_step
+from kseq.engine.job import Job, Operands, Result, take_step
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 # scan(step, carry, frames, reverse) -> (carry, stacked), where step(carry, frame) -> (carry, kept).
@@ -36,24 +36,6 @@ def unrolled(step: Step, carry: Any, frames: Any, reverse: bool) -> tuple[Any, A
     for t in range(steps)[:: -1 if reverse else 1]:
         carry, kept[t] = step(carry, keras.tree.pack_sequence_as(frames, [column[t] for column in columns]))
     return carry, map_tensors(lambda *values: ops.stack(values), *kept)
-
-
-def swap_time_and_batch(tree: Any) -> Any:
-    return map_tensors(lambda value: ops.transpose(value, (1, 0, *range(2, len(value.shape)))), tree)
-
-
-def select(valid: Tensor | None, new: Any, old: Any = None) -> Any:
-    """`new` where `valid`, and `old` or zeros elsewhere. `valid` has the leading axes of the tensors."""
-    if valid is None:
-        return new
-
-    def choose(chosen: Tensor, other: Tensor = None) -> Tensor:
-        wide = valid
-        for _ in range(len(chosen.shape) - len(valid.shape)):
-            wide = ops.expand_dims(wide, -1)
-        return ops.where(wide, chosen, ops.zeros((), chosen.dtype) if other is None else other)
-
-    return map_tensors(choose, new) if old is None else map_tensors(choose, new, old)
 
 
 def _run_cell(job: Job, operands: Operands, scan: Scan, observe: Observe | None) -> Result:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 from kseq.cells.store import GateWeights
 from kseq.engine.backend import backend
 from kseq.engine.job import Job

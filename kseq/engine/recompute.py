@@ -5,10 +5,10 @@ from typing import Any
 
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor, at_tensors, map_tensors, tensors_of, with_tensors
 from kseq.engine.backend import backend
-from kseq.engine.job import Job, Operands, Result, map_tensors
-from kseq.engine.passes import Passes, at_tensors, tensors_of, with_tensors
+from kseq.engine.job import Job, Operands, Result
+from kseq.engine.passes import Passes
 
 SEGMENT = 256  # Steps
 

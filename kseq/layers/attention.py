@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from kseq.arguments import SavesArguments, Shape, Tensor, register
+from kseq.base.arguments import SavesArguments, register
+from kseq.base.trees import Shape, Tensor
 
 SCORES = ("dot", "additive")
 

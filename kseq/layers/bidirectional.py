@@ -6,7 +6,8 @@ from typing import Any
 from keras import ops
 
 from kseq import engine
-from kseq.arguments import Shape, Tensor, fresh_copy, register
+from kseq.base.arguments import fresh_copy, register
+from kseq.base.trees import Shape, Tensor
 from kseq.layers.recurrent import Recurrent
 from kseq.layers.rnn import RNN
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from kseq.arguments import register
+from kseq.base.arguments import register
 from kseq.cells import Cell, GRUCell, LSTMCell, SimpleRNNCell, SimplifiedGRUCell
 from kseq.cells.cell import option_names
 from kseq.layers.rnn import RNN

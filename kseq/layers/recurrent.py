@@ -6,7 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kseq.arguments import SavesArguments, Shape, Tensor
+from kseq.base.arguments import SavesArguments
+from kseq.base.trees import Shape, Tensor
 from kseq.cells.cell import Cell, refuse_keras_weights
 from kseq.engine import Execution
 from kseq.layers.start import with_rows

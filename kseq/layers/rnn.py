@@ -7,12 +7,11 @@ import keras
 from keras import ops
 
 from kseq import engine
-from kseq.arguments import Shape, Tensor, register
+from kseq.base.arguments import register
+from kseq.base.trees import Shape, Tensor, map_tensors, select
 from kseq.cells import precision
 from kseq.cells.cell import Cell
 from kseq.engine.backend import backend
-from kseq.engine.job import map_tensors
-from kseq.engine.plain import select
 from kseq.layers.recurrent import Recurrent, compatible
 from kseq.layers.start import Start, state_specs
 

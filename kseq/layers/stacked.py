@@ -6,11 +6,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from kseq import arguments
-from kseq.arguments import Shape, Tensor
+from kseq.base import arguments
+from kseq.base.trees import Shape, Tensor, select
 from kseq.cells.cell import Cell, State
 from kseq.cells.gate import Gate
-from kseq.engine.plain import select
 from kseq.layers.bidirectional import Bidirectional
 from kseq.layers.recurrent import Recurrent
 from kseq.layers.rnn import RNN

@@ -7,9 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor, select
 from kseq.cells.cell import Cell
-from kseq.engine.plain import select
 
 
 def state_specs(cell: Any, batch: int | None) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 from kseq.decoding import PAD
 from kseq.layers.attention import Attention, Memory
 from kseq.models.cells import CellRecipe

@@ -5,7 +5,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.arguments import Tensor, register
+from kseq.base.arguments import register
+from kseq.base.trees import Tensor
 from kseq.cells import Cell
 from kseq.decoding import END, PAD, Strategy
 from kseq.layers import Bidirectional, Stacked

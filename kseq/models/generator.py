@@ -10,7 +10,8 @@ import numpy as np
 from keras import ops
 
 from kseq import engine
-from kseq.arguments import Tensor, register
+from kseq.base.arguments import register
+from kseq.base.trees import Tensor
 from kseq.decoding import PAD, Greedy, Sample, Strategy
 from kseq.decoding.loop import repeat_rows
 from kseq.decoding.strategy import checked_length

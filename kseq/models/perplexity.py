@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 from kseq.models.inputs import known
 
 

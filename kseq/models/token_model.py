@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq import arguments
-from kseq.arguments import Tensor
+from kseq.base import arguments
+from kseq.base.trees import Tensor
 from kseq.cells import Cell
 from kseq.decoding import END, PAD
 from kseq.models.cells import CellRecipe

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 from kseq.decoding import PAD
 from kseq.models.inputs import Input, Tokens, alone_or_together
 from kseq.models.perplexity import Perplexity

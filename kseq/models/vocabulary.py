@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.arguments import register
+from kseq.base.arguments import register
 from kseq.decoding import END, PAD, UNKNOWN
 from kseq.engine.backend import backend
 

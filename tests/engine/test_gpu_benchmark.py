@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from kseq.engine import loop
+from kseq.engine.xla import loop
 
 
 def test_tensorflow_s_training_step_for_a_gpu_gives_the_cpu_s_results(tmp_path, monkeypatch, request, capsys):

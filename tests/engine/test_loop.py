@@ -15,8 +15,9 @@ from support import (
 )
 
 import kseq
-from kseq.engine import Job, loop, pair
+from kseq.engine import Job, pair
 from kseq.engine.gpu import device
+from kseq.engine.xla import loop
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,10 @@ from support import assert_close, normal
 
 import kseq
 from kseq import export
-from kseq.export import ExportError, weights, worker
-from kseq.redirect import redirect
+from kseq.export import ExportError
+from kseq.export.runtime import worker
+from kseq.export.trace import weights
+from kseq.private.patching import redirect
 
 
 @pytest.fixture

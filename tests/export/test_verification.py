@@ -8,8 +8,8 @@ from keras import layers, ops
 from support import assert_close, normal
 
 import kseq
+from kseq.base.ports import relative_errors
 from kseq.export import ExportError
-from kseq.ports import relative_errors
 
 tensorflow_only = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="traces on TensorFlow")
 

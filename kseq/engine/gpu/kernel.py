@@ -11,7 +11,7 @@ from kseq.engine.gpu.plan import Plan
 from kseq.engine.gpu.products import FLOAT, QUAD, Product, Tiling, combined
 from kseq.engine.gpu.ptx import Code, Operand
 from kseq.engine.gpu.schedule import IN_TENSORS, WARP, Schedule, parts_of
-from kseq.engine.program import Node, nodes
+from kseq.program import Node, nodes
 
 CALL_TARGET = "__gpu$xla.gpu.ptx"
 

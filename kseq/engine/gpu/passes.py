@@ -5,18 +5,16 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor, map_tensors, select, tensors_of, with_tensors
 from kseq.cells import products
 from kseq.engine.backend import backend
 from kseq.engine.gpu import plan as plans
 from kseq.engine.gpu.device import Gpu
 from kseq.engine.gpu.kernel import generate
 from kseq.engine.gpu.plan import Form, Plan
-from kseq.engine.job import Job, Operands, Result, map_tensors
-from kseq.engine.loop import dropped
-from kseq.engine.passes import tensors_of, with_tensors
-from kseq.engine.plain import select
-from kseq.engine.program import Program, Unsupported, nodes
+from kseq.engine.job import Job, Operands, Result
+from kseq.engine.xla.loop import dropped
+from kseq.program import Program, Unsupported, nodes
 
 # A block takes every so many rows. XLA needs the number before the batch size may be known.
 _BLOCKS_FOR_ANY_BATCH, _MOST_BLOCKS = 256, 4096

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from kseq.engine.program import Node, Program, differentiate, nodes
-from kseq.engine.program.composites import select
-from kseq.engine.program.gradient import Term
+from kseq.program import Node, Program, differentiate, nodes
+from kseq.program.composites import select
+from kseq.program.gradient import Term
 
 
 class Carry(NamedTuple):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from keras import ops
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 from kseq.engine.gpu.ptx import Code, Operand
-from kseq.engine.program.nodes import Matrix
+from kseq.program.nodes import Matrix
 
 FLOAT, QUAD = 4, 16  # Bytes of one float and of four
 

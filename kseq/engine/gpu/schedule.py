@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from kseq.engine.gpu.device import Gpu
 from kseq.engine.gpu.plan import Plan
 from kseq.engine.gpu.products import FLOAT, QUAD, Tiling, tile
-from kseq.engine.program import Node, Unsupported, nodes
+from kseq.program import Node, Unsupported, nodes
 
 IN_TENSORS = ("parameter", "row", "sequence")
 WARP = 32

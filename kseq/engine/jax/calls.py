@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import keras
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 
 
 def compile_call(

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import jax
 from llvmlite import ir
 
-from kseq.arguments import Tensor
-from kseq.engine.native import target as targets
-from kseq.engine.native.code import FLOAT, I32, LINE, WORD, Code, Int, Words
-from kseq.engine.native.frame import Frame
-from kseq.engine.native.kernel import Kernel
-from kseq.engine.native.passes import usable_cores
-from kseq.engine.native.plan import Plan
+from kseq.base.trees import Tensor
+from kseq.engine.cpu import device as targets
+from kseq.engine.cpu.code import FLOAT, I32, LINE, WORD, Code, Int, Words
+from kseq.engine.cpu.frame import Frame
+from kseq.engine.cpu.kernel import Kernel
+from kseq.engine.cpu.passes import usable_cores
+from kseq.engine.cpu.plan import Plan
 
 # Places in the structures of xla/ffi/api/c_api.h, counted in 64-bit words.
 _EXTENSION, _ARGUMENTS, _RESULTS = 1, 9, 14  # XLA_FFI_CallFrame

@@ -9,9 +9,9 @@ import jax
 from jax import numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor, at_tensors, tensors_of, with_tensors
 from kseq.engine.job import Operands, Result
-from kseq.engine.passes import Passes, at_tensors, differentiable_operands, tensors_of, with_tensors
+from kseq.engine.passes import Passes, differentiable_operands
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["tensors", "saved"], meta_fields=["wanted"])

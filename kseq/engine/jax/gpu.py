@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 from kseq.engine.gpu import device
 from kseq.engine.gpu.device import Gpu
 from kseq.engine.gpu.kernel import CALL_TARGET

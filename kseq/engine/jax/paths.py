@@ -7,16 +7,18 @@ from typing import NamedTuple
 import jax
 import keras
 
-from kseq.engine import loop, pair, plain
+from kseq.base.trees import tensors_of
+from kseq.engine import pair, plain
+from kseq.engine.cpu.passes import NativePasses
 from kseq.engine.gpu import passes as kernel
 from kseq.engine.gpu.device import Gpu
 from kseq.engine.jax import custom_call, differentiable, gpu
 from kseq.engine.jax.translate import TracedStep
 from kseq.engine.job import Execution, Job, Operands, Result
-from kseq.engine.native.passes import NativePasses
-from kseq.engine.passes import Passes, tensors_of
-from kseq.engine.program import Unsupported
+from kseq.engine.passes import Passes
 from kseq.engine.recompute import Recomputed
+from kseq.engine.xla import loop
+from kseq.program import Unsupported
 
 
 class _Setting(NamedTuple):

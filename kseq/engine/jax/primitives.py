@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 
 eagerly = jax.ensure_compile_time_eval
 barrier = lax.optimization_barrier

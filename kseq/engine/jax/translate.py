@@ -10,13 +10,12 @@ import numpy as np
 from jax import numpy as jnp
 from jax.extend.core import Literal
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor, tensors_of, with_tensors
 from kseq.engine.job import Job, Operands
-from kseq.engine.passes import tensors_of, with_tensors
-from kseq.engine.program import Node, Program, Unsupported, assemble, composites, nodes
-from kseq.engine.program.composites import less, select
-from kseq.engine.program.nodes import Matrix, apply
-from kseq.engine.program.step import isolated_step, step_shapes
+from kseq.engine.step import assemble, isolated_step, step_shapes
+from kseq.program import Node, Program, Unsupported, composites, nodes
+from kseq.program.composites import less, select
+from kseq.program.nodes import Matrix, apply
 
 _ROWS = 65_521  # A batch size that no width will equal, so that it marks the values with a row each.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 
 
 def compile_call(

@@ -17,12 +17,12 @@ from llvmlite import ir
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_library
 
-from kseq.arguments import Tensor
-from kseq.engine.native import target as targets
-from kseq.engine.native.code import FLOAT, I32, Code, Int, Number, c_function
-from kseq.engine.native.frame import Frame
-from kseq.engine.native.kernel import Kernel
-from kseq.engine.native.plan import Plan
+from kseq.base.trees import Tensor
+from kseq.engine.cpu import device as targets
+from kseq.engine.cpu.code import FLOAT, I32, Code, Int, Number, c_function
+from kseq.engine.cpu.frame import Frame
+from kseq.engine.cpu.kernel import Kernel
+from kseq.engine.cpu.plan import Plan
 
 _NAME = "KseqKernel"
 _INVALID_ARGUMENT = 3

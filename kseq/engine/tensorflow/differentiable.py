@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor, at_tensors, map_tensors, tensors_of, with_tensors
 from kseq.engine import plain
-from kseq.engine.job import Job, Operands, Result, map_tensors
-from kseq.engine.passes import Passes, at_tensors, differentiable_operands, tensors_of, with_tensors
+from kseq.engine.job import Job, Operands, Result
+from kseq.engine.passes import Passes, differentiable_operands
 
 Reference = Callable[[Operands], Result]
 

@@ -7,12 +7,12 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import context
 
-from kseq.arguments import Tensor
+from kseq.base.trees import Tensor
 from kseq.engine.gpu import device
 from kseq.engine.gpu.device import Gpu
 from kseq.engine.gpu.kernel import CALL_TARGET, generate, quoted
 from kseq.engine.gpu.plan import Carry, Plan
-from kseq.engine.program import nodes
+from kseq.program import nodes
 
 
 def pinned_to_cpu() -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from kseq.arguments import Tensor
-from kseq.engine.job import Operands, map_tensors
+from kseq.base.trees import Tensor, map_tensors
+from kseq.engine.job import Operands
 
 # Padded rows cost as much as real ones, and a model sees few batch sizes. Padded steps cost little.
 _BATCHES = [*range(4), *(quarters << power for power in range(28) for quarters in range(4, 8))]

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from kseq.base.trees import map_tensors, tensors_of
 from kseq.engine import plain
+from kseq.engine.cpu.passes import NativePasses, usable_cores
 from kseq.engine.gpu import passes as kernel
-from kseq.engine.job import Execution, Job, Operands, Result, map_tensors
-from kseq.engine.native.passes import NativePasses, usable_cores
-from kseq.engine.passes import Passes, tensors_of
+from kseq.engine.job import Execution, Job, Operands, Result
+from kseq.engine.passes import Passes
 from kseq.engine.recompute import Recomputed
 from kseq.engine.tensorflow import custom_op, differentiable, gpu, translate, xla
 from kseq.engine.tensorflow.primitives import inside_xla

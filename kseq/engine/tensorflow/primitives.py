@@ -8,9 +8,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops import control_flow_util
 
-from kseq.arguments import Tensor
-from kseq.engine.job import map_tensors
-from kseq.engine.passes import tensors_of, with_tensors
+from kseq.base.trees import Tensor, map_tensors, tensors_of, with_tensors
 
 eagerly = tf.init_scope
 

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kseq.arguments import Tensor
-from kseq.engine.job import Job, Operands, map_tensors, settings_of
-from kseq.engine.passes import tensors_of, with_tensors
-from kseq.engine.program import Node, Program, Unsupported, assemble, composites, nodes
-from kseq.engine.program.composites import less, select
-from kseq.engine.program.nodes import Matrix, apply
-from kseq.engine.program.step import isolated_step, step_shapes
+from kseq.base.trees import Tensor, map_tensors, tensors_of, with_tensors
+from kseq.engine.job import Job, Operands, settings_of
+from kseq.engine.step import assemble, isolated_step, step_shapes
+from kseq.program import Node, Program, Unsupported, composites, nodes
+from kseq.program.composites import less, select
+from kseq.program.nodes import Matrix, apply
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 

@@ -12,14 +12,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from kseq.arguments import Tensor
-from kseq.engine import loop, pair
+from kseq.base.trees import Tensor, map_tensors, tensors_of, with_tensors
+from kseq.engine import pair
 from kseq.engine.gpu.passes import KernelPasses, Recipe
-from kseq.engine.job import Job, Operands, Result, map_tensors, settings_of
-from kseq.engine.passes import Passes, tensors_of, with_tensors
+from kseq.engine.job import Job, Operands, Result, settings_of
+from kseq.engine.passes import Passes
 from kseq.engine.tensorflow import differentiable, gpu
 from kseq.engine.tensorflow.padding import Padding
 from kseq.engine.tensorflow.primitives import inside_xla
+from kseq.engine.xla import loop
 
 # This many shapes that are known in a graph are compiled as they are.
 _EXACT_SHAPES = 2

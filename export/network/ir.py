@@ -1,0 +1,203 @@
+"""A loop-free TFLite model as a list of operators over tensors, which is simple to rewrite."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from kseq.export.network import flatbuffer
+
+_CODES = {name: code for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+_TYPES = {
+    getattr(schema.TensorType, name.upper()): np.dtype(name)
+    for name in ("float32", "float16", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
+}
+_TYPE_CODES = {dtype: code for code, dtype in _TYPES.items()}
+
+
+class Grid(NamedTuple):
+    """The values that an integer tensor stands for: scale * (integer − zero_point)."""
+
+    bits: int
+    scale: Any  # A float, or for weights an array with one scale for each index of `axis`.
+    zero_point: int = 0
+    axis: int = 0
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(f"int{self.bits}")
+
+    def encode(self, values: Any) -> np.ndarray:
+        limits = np.iinfo(self.dtype)
+        rounded = np.round(np.asarray(values, "float64") / self.scale) + self.zero_point
+        return np.clip(rounded, limits.min, limits.max).astype(self.dtype)
+
+
+@dataclasses.dataclass(eq=False)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    data: np.ndarray | None = None
+    signature: tuple[int, ...] | None = None  # The shape again, with -1 where a size may change.
+    grid: Grid | None = None
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype == np.float32
+
+    @property
+    def is_static(self) -> bool:
+        return -1 not in (self.signature or ())
+
+    def like(self, **changes: Any) -> "Tensor":
+        """A new tensor that an operator computes, shaped as this one."""
+        return dataclasses.replace(Tensor(self.shape, self.dtype, signature=self.signature), **changes)
+
+
+def constant(value: Any, dtype: Any = "float32", grid: Grid | None = None) -> Tensor:
+    data = np.asarray(value, dtype)
+    return Tensor(data.shape, data.dtype, data, grid=grid)
+
+
+@dataclasses.dataclass(eq=False)
+class Operator:
+    name: str
+    inputs: list[Any]  # Tensors, and None for an optional input that is left out.
+    outputs: list[Tensor]
+    options: Any = None
+
+
+def reshape(source: Tensor, target: Tensor) -> Operator:
+    return Operator("RESHAPE", [source, constant(target.signature or target.shape, "int32")], [target])
+
+
+def options(kind: str, **values: Any) -> Any:
+    """The schema's `<kind>Options`, with these fields set."""
+    table = getattr(schema, f"{kind}OptionsT")()
+    for name, value in values.items():
+        setattr(table, name, value)
+    return table
+
+
+@dataclasses.dataclass
+class Network:
+    operators: list[Operator]
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def pruned(self) -> "Network":
+        """Without the operators that no output depends on."""
+        needed, kept = set(self.outputs.values()), []
+        for operator in reversed(self.operators):
+            if needed.intersection(operator.outputs):
+                needed.update(operator.inputs)
+                kept.append(operator)
+        return dataclasses.replace(self, operators=kept[::-1])
+
+
+def read(content: bytes) -> Network:
+    model = flatbuffer.read(content)
+    graph, names = model.subgraphs[0], flatbuffer.operator_names(model)
+    constants: dict[Any, Tensor] = {}  # Each step of an unrolled loop must meet the very same weights.
+    tensors = [
+        t if t.data is None else constants.setdefault((t.dtype, t.shape, t.data.tobytes()), t)
+        for t in (read_tensor(model, tensor) for tensor in graph.tensors)
+    ]
+    operators = [
+        Operator(
+            names[operator.opcodeIndex],
+            [tensors[index] if index >= 0 else None for index in operator.inputs],
+            [tensors[index] for index in operator.outputs],
+            operator.builtinOptions,
+        )
+        for operator in graph.operators or ()
+    ]
+    signature = model.signatureDefs[0]
+    inputs, outputs = (
+        {entry.name.decode(): tensors[entry.tensorIndex] for entry in entries}
+        for entries in (signature.inputs, signature.outputs)
+    )
+    return Network(operators, inputs, outputs, flatbuffer.metadata_of(content))
+
+
+def tensor_data(model: Any, tensor: Any) -> np.ndarray | None:
+    data = model.buffers[tensor.buffer].data
+    if data is None or not len(data):
+        return None
+    return np.frombuffer(bytes(data), _TYPES[tensor.type]).reshape(
+        () if tensor.shape is None else tensor.shape
+    )
+
+
+def write(network: Network) -> bytes:
+    """The smallest file for `network`: equal constants share a buffer, and only ports have names."""
+    network = _with_distinct_ports(network)
+    model, graph = schema.ModelT(), schema.SubGraphT()
+    model.version, model.subgraphs = 3, [graph]
+    buffers, indices, codes = {b"": 0}, {None: -1}, dict.fromkeys(op.name for op in network.operators)
+    graph.tensors, graph.operators = [], []
+
+    def index(tensor: Any) -> int:
+        if tensor not in indices:
+            content = b"" if tensor.data is None else tensor.data.tobytes()
+            indices[tensor] = len(graph.tensors)
+            graph.tensors.append(write_tensor(tensor, buffers.setdefault(content, len(buffers))))
+        return indices[tensor]
+
+    graph.inputs, graph.outputs = (
+        [index(t) for t in ports.values()] for ports in (network.inputs, network.outputs)
+    )
+    for operator in network.operators:
+        entry = schema.OperatorT()
+        entry.opcodeIndex = list(codes).index(operator.name)
+        entry.inputs, entry.outputs = list(map(index, operator.inputs)), list(map(index, operator.outputs))
+        if operator.options is not None:
+            entry.builtinOptionsType = getattr(schema.BuiltinOptions, type(operator.options).__name__[:-1])
+            entry.builtinOptions = operator.options
+        graph.operators.append(entry)
+    model.operatorCodes = [operator_code(name) for name in codes]
+    model.buffers = [schema.BufferT(np.frombuffer(data, "uint8") if data else None) for data in buffers]
+    flatbuffer.set_metadata(model, network.metadata)
+    flatbuffer.sign(model, list(network.inputs), list(network.outputs))
+    return flatbuffer.write(model)
+
+
+def operator_code(name: str) -> Any:
+    code = schema.OperatorCodeT()
+    code.builtinCode, code.deprecatedBuiltinCode = _CODES[name], min(_CODES[name], 127)
+    code.version = 2 if name == "BROADCAST_TO" else 1  # LiteRT has one kernel for all versions that it knows.
+    return code
+
+
+def write_tensor(tensor: Tensor, buffer: int) -> Any:
+    entry = schema.TensorT()
+    entry.shape, entry.type, entry.buffer = list(tensor.shape), _TYPE_CODES[tensor.dtype], buffer
+    entry.shapeSignature = tensor.signature and list(tensor.signature)
+    if grid := tensor.grid:
+        entry.quantization = schema.QuantizationParametersT()
+        entry.quantization.scale = np.atleast_1d(grid.scale).astype("float32")
+        entry.quantization.zeroPoint = np.full(np.size(grid.scale), grid.zero_point, "int64")
+        entry.quantization.quantizedDimension = grid.axis
+    return entry
+
+
+def read_tensor(model: Any, tensor: Any) -> Tensor:
+    shape = () if tensor.shape is None else tuple(map(int, tensor.shape))
+    signature = None if tensor.shapeSignature is None else tuple(map(int, tensor.shapeSignature))
+    data = np.zeros(shape, _TYPES[tensor.type]) if 0 in shape else tensor_data(model, tensor)
+    return Tensor(shape, _TYPES[tensor.type], data, signature)
+
+
+def _with_distinct_ports(network: Network) -> Network:
+    """A tensor has one name, so an output that is also another port gets a copy."""
+    operators, outputs, taken = list(network.operators), {}, set(network.inputs.values())
+    for name, tensor in network.outputs.items():
+        outputs[name] = (
+            tensor.like(grid=tensor.grid) if tensor in taken or tensor.data is not None else tensor
+        )
+        if outputs[name] is not tensor:
+            operators.append(reshape(tensor, outputs[name]))
+        taken.add(tensor)
+    return dataclasses.replace(network, operators=operators, outputs=outputs)

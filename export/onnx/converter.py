@@ -1,0 +1,99 @@
+"""From a traced graph to an ONNX file in float, by way of tf2onnx."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import tensorflow as tf
+
+from kseq.export.errors import ExportError
+from kseq.export.onnx import loop
+from kseq.export.runtime.worker import isolated
+from kseq.export.trace.graph import Graph
+from kseq.export.trace.subject import Subject
+
+OPSET = 18
+
+
+def build(subject: Subject) -> bytes:
+    graph = subject.trace(loop.run)
+    if shared := {port.name for port in graph.inputs} & {port.name for port in graph.outputs}:
+        raise ExportError(
+            f"In ONNX an input and an output cannot share a name, as {sorted(shared)} do. Rename one."
+        )
+    return isolated(_convert, graph, subject.metadata)
+
+
+def nodes_of(graph: Any) -> Iterator[Any]:
+    """Every node, those inside loops and branches too."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nodes_of(attribute.g)
+
+
+def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
+    from tf2onnx import optimizer, tf_loader, tfonnx  # Only the converter's process needs it.
+
+    tensors, ports = graph.input_tensors + graph.output_tensors, graph.inputs + graph.outputs
+    with tf.Graph().as_default():
+        definition = tf_loader.tf_optimize(graph.input_tensors, graph.output_tensors, graph.definition)
+    with tf.Graph().as_default() as imported:
+        tf.import_graph_def(definition, name="")
+        converted = tfonnx.process_tf_graph(
+            imported,
+            opset=OPSET,
+            input_names=graph.input_tensors,
+            output_names=graph.output_tensors,
+            custom_op_handlers={
+                loop.MARKER: (loop.place_operator, []),
+                "Erfc": (_erfc, []),
+                "Expm1": (_expm1, []),
+            },
+            tensors_to_rename={tensor: port.name for tensor, port in zip(tensors, ports, strict=True)},
+        )
+        model = optimizer.optimize_graph(converted, catch_errors=False).make_model("")
+    missing = {
+        node.op_type: node.name
+        for node in nodes_of(model.graph)
+        if not onnx.defs.has(node.op_type, OPSET, node.domain)
+    }
+    if missing:
+        places = ", ".join(f"{kind} (in {place})" for kind, place in missing.items())
+        raise ExportError(f"ONNX has no operator for {places}. Write that layer with other operations.")
+    _declare_shapes(model, graph)
+    model.producer_name, model.producer_version = "kseq", metadata["kseq"]
+    onnx.helper.set_model_props(model, {"kseq": json.dumps(metadata)})
+    return model.SerializeToString()
+
+
+def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:
+    """1 − erf(x), as in GELU."""
+    _subtract(graph, node, "Erf", from_one=True)
+
+
+def _expm1(graph: Any, node: Any, name: str, args: Any) -> None:
+    """exp(x) − 1, as in CELU."""
+    _subtract(graph, node, "Exp", from_one=False)
+
+
+def _subtract(graph: Any, node: Any, function: str, from_one: bool) -> None:
+    one = graph.make_const(f"{node.name}/one", np.ones((), "float32")).output[0]
+    value = graph.make_node(function, node.input, op_name_scope=node.name).output[0]
+    node.type = "Sub"
+    graph.replace_inputs(node, [one, value] if from_one else [value, one])
+
+
+def _declare_shapes(model: Any, graph: Graph) -> None:
+    """Runtimes take sizes of one name to be equal, so only the inputs' batch shares one."""
+    for values, ports in (model.graph.input, graph.inputs), (model.graph.output, graph.outputs):
+        for value, port in zip(values, ports, strict=True):
+            names = [f"{port.name}_axis_{axis}" for axis in range(len(port.shape))]
+            names[:1] = ["batch"] if port in graph.inputs else names[:1]
+            shape = [names[axis] if size is None else size for axis, size in enumerate(port.shape)]
+            value.CopyFrom(
+                onnx.helper.make_tensor_value_info(port.name, value.type.tensor_type.elem_type, shape)
+            )

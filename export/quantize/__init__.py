@@ -1,0 +1,1 @@
+"""Rewrites a float file in fewer bits."""

@@ -1,0 +1,46 @@
+"""Rounds weights to 8 bits."""
+
+import numpy as np
+
+from kseq.export.network.ir import Grid, Tensor, constant
+
+_BLOCK = 64
+
+
+def quantized(weights: np.ndarray, axis: int | None, gram: tuple[np.ndarray, int] | None = None) -> Tensor:
+    """`weights` in int8, with one scale for each index of `axis`, or one for all."""
+    others = tuple(other for other in range(weights.ndim) if other != axis)
+    largest = np.abs(weights).max(axis=others, keepdims=True)
+    # A dead channel's scale must still be large enough for its bias to fit in 32 bits.
+    scale = (np.maximum(largest, largest.max() / 1000 or 1.0) / 127).astype("float32")
+    steps = np.round(weights / scale) if gram is None else _rounded_with_feedback(weights / scale, *gram)
+    return constant(steps, "int8", Grid(8, scale.ravel(), 0, axis or 0))
+
+
+def one_scale_error(weights: np.ndarray) -> float:
+    """The rounding error of a typical row, relative to its size, if all rows share a scale."""
+    rounding = np.abs(weights).max() / 127 / np.sqrt(12)
+    return float(rounding / max(np.quantile(np.sqrt(np.mean(weights**2, axis=1)), 0.25), 1e-20))
+
+
+def _rounded_with_feedback(steps: np.ndarray, gram: np.ndarray, count: int) -> np.ndarray:
+    """Rounds column by column, and has the later columns make up for each one's error (Frantar et al., 2023).
+
+    Inputs that move together, as frames and states do, then cancel much of the error in the product.
+    """
+    width = len(gram)
+    damping = np.diag(gram).mean() * (0.01 + 0.1 * width / count)  # The fewer inputs seen, the less trust.
+    if not damping > 0:
+        return np.round(steps)
+    spread = np.linalg.cholesky(np.linalg.inv(gram + damping * np.eye(width))).T
+    spread /= np.diag(spread)[:, None].copy()
+    columns = steps.T.astype("float64", order="C")
+    for start in range(0, width, _BLOCK):
+        stop = min(start + _BLOCK, width)
+        errors = np.empty_like(columns[start:stop])
+        for k in range(start, stop):
+            wanted = columns[k] - spread[start:k, k] @ errors[: k - start]
+            columns[k] = np.clip(np.round(wanted), -127, 127)
+            errors[k - start] = wanted - columns[k]
+        columns[stop:] -= spread[start:stop, stop:].T @ errors
+    return columns.T

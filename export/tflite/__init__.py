@@ -1,0 +1,1 @@
+"""From a traced model to a TFLite file in float."""

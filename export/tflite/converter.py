@@ -1,0 +1,67 @@
+"""From a traced graph to a TFLite file in float, of built-in operators only."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.lite.python import convert as tflite
+
+from kseq.export.errors import ExportError
+from kseq.export.network import flatbuffer
+from kseq.export.runtime.worker import isolated
+from kseq.export.tflite import loop
+from kseq.export.trace.graph import Graph, nodes_of
+from kseq.export.trace.subject import Subject
+
+
+def build(subject: Subject) -> bytes:
+    shortcut = subject.streaming and not subject.length
+    around = functools.partial(loop.with_shortcut, timed=subject.timed) if shortcut else None
+    return convert(subject.trace(loop.looped, around=around), subject.metadata)
+
+
+def convert(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
+    """The file's inputs and outputs have the graph's names and order."""
+    return isolated(_convert, graph, metadata)
+
+
+def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
+    definition = graph.definition
+    for node in nodes_of(definition):
+        if node.op == "EnsureShape":  # It has done its work, and TFLite has no such operator.
+            node.op = "Identity"
+            del node.attr["shape"]
+    inputs = [
+        tf.TensorSpec(port.shape, port.dtype, name.removesuffix(":0"))
+        for port, name in zip(graph.inputs, graph.input_tensors, strict=True)
+    ]
+    outputs = [tf.TensorSpec(None, name=name.removesuffix(":0")) for name in graph.output_tensors]
+    try:
+        content = tflite.convert_graphdef(
+            definition,
+            inputs,
+            outputs,
+            target_ops={tf.lite.OpsSet.TFLITE_BUILTINS},
+            enable_dynamic_update_slice=True,
+            guarantee_all_funcs_one_use=True,
+        )
+    except tflite.ConverterError as error:
+        raise ExportError(_explained(str(error))) from error
+    model = flatbuffer.read(content)
+    for subgraph in model.subgraphs:  # The converter's names grow with each fusion, to more than the weights.
+        for tensor in subgraph.tensors:
+            tensor.name = None
+    flatbuffer.sign(model, [port.name for port in graph.inputs], [port.name for port in graph.outputs])
+    if metadata is not None:
+        flatbuffer.set_metadata(model, metadata)
+    return flatbuffer.write(model)
+
+
+def _explained(message: str) -> str:
+    missing = dict(re.findall(r"loc\((?:fused\[\"\w+:\", )?\"([^\"]*)\".*?'tf\.(\w+)' op", message))
+    if not missing:
+        return f"TFLite's converter failed: {message[:2000]}"
+    places = ", ".join(f"{kind} (in {place})" for place, kind in list(missing.items())[:5])
+    return f"TFLite has no built-in operator for {places}. Write that layer with other operations."

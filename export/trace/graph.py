@@ -1,0 +1,69 @@
+"""A traced model with its weights frozen in, in a form that can be sent to another process."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+from kseq.base.ports import Port
+
+
+@dataclass(frozen=True)
+class Graph:
+    serialized: bytes
+    inputs: list[Port]
+    outputs: list[Port]
+    input_tensors: list[str]  # The ports' names within the graph, where users' names might not be allowed.
+    output_tensors: list[str]
+
+    @property
+    def definition(self) -> Any:
+        return tf.compat.v1.GraphDef.FromString(self.serialized)
+
+
+def dtype_in_file(value: Any) -> str:
+    dtype = tf.as_dtype(value.dtype)
+    return "float32" if dtype.is_floating else dtype.name
+
+
+def nodes_of(definition: Any) -> list[Any]:
+    return [
+        *definition.node,
+        *(node for function in definition.library.function for node in function.node_def),
+    ]
+
+
+def freeze(function: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Sequence[Port]) -> Graph:
+    """Traces a function from named tensors to named tensors."""
+    outputs: list[Port] = []
+
+    def flat(*tensors: Any) -> list[Any]:
+        named = function({port.name: tensor for port, tensor in zip(inputs, tensors, strict=True)})
+        outputs[:] = [Port(name, tuple(x.shape.as_list()), x.dtype.name) for name, x in named.items()]
+        return list(named.values())
+
+    specs = [tf.TensorSpec(port.shape, port.dtype, f"kseq_input_{i}") for i, port in enumerate(inputs)]
+    traced = tf.function(flat, autograph=False).get_concrete_function(*specs)
+    if any(value.dtype == tf.resource for value in traced.captured_inputs):  # Variables that are not Keras's.
+        traced = convert_variables_to_constants_v2(traced, lower_control_flow=False)
+    definition = traced.graph.as_graph_def(add_shapes=True)
+    captured = {placeholder.op.name: value for value, placeholder in traced.graph.captures}
+    for node in definition.node:
+        if node.name in captured:
+            node.op = "Const"
+            node.attr.clear()
+            node.attr["dtype"].type = captured[node.name].dtype.as_datatype_enum
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured[node.name]))
+    for part in (*nodes_of(definition), *definition.library.function):
+        part.attr.pop("_lower_using_switch_merge", None)  # Converters need loops and branches whole,
+        part.attr.pop("_XlaMustCompile", None)  # and other functions inlined.
+        part.attr.pop("_noinline", None)
+    return Graph(
+        definition.SerializeToString(),
+        list(inputs),
+        outputs,
+        [tensor.name for tensor in traced.inputs[: len(inputs)]],
+        [tensor.name for tensor in traced.outputs],
+    )

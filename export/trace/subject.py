@@ -1,0 +1,162 @@
+"""The model under export: what it takes and gives, and its trace."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import kseq
+from kseq.base.ports import Arrays, Port, by_name, name_outputs
+from kseq.convert import twin_cell
+from kseq.engine import plain
+from kseq.engine.dispatch import Runner
+from kseq.export import lowering
+from kseq.export.errors import ExportError, as_export_error
+from kseq.export.options import Options
+from kseq.export.runtime.runners import STATE_IN, STATE_OUT
+from kseq.export.trace.graph import Graph, dtype_in_file, freeze
+from kseq.export.trace.reference import Reference, as_arrays
+from kseq.export.trace.weights import check_weights, initial_values, running_on, variables_of
+from kseq.private.patching import redirect
+from kseq.streaming.chunking import Chunked, call_for_inference
+from kseq.streaming.inputs import ModelInputs
+from kseq.streaming.rerouting import Rerouting, without_cudnn
+
+
+class Subject:
+    """Tensors and arrays pass in dicts, under their names in the file.
+
+    Attributes:
+        inputs: The file's, without the states.
+        states: Those of a streaming model, under their bare names.
+        timed: The inputs that have a time axis.
+        batch, length: The rows and the steps that a call takes, where that is fixed.
+        sequence_outputs: The outputs of a streaming model that have a frame for each frame.
+        reference: Gives what the model itself computes for whole sequences.
+    """
+
+    def __init__(self, model: Any, options: Options) -> None:
+        self._given, self.streaming = model, options.streaming
+        with as_export_error(), tf.device("CPU"), redirect(without_cudnn()):
+            self.model = model.export_model(self.streaming) if hasattr(model, "export_model") else model
+            check_weights(self.model)
+            self._inputs = ModelInputs(self.model, options.example_inputs)
+            self._cells = _twins(self.model)
+            self._chunked = Chunked(self._inputs, self._cells) if self.streaming else None
+        self.timed = self._chunked.timed if self._chunked else self._inputs.likely_timed()
+        self.sequence_outputs = self._chunked.sequence_outputs if self._chunked else []
+        self.inputs = (
+            self._with_length(options.length) if self.streaming or options.length else self._inputs.ports
+        )
+        self.batch = self.inputs[0].shape[0]
+        self.length = next((port.shape[1] for port in self.inputs if port.name in self.timed), None)
+        states = self._chunked.states if self._chunked else []
+        self.states = [Port(state.name, (self.batch, state.shape[1]), "float32") for state in states]
+        free = self.streaming or any(None in port.shape[1:2] for port in self._inputs.ports)
+        self.reference = Reference(self._inputs, self._with_length(None) if free else self.inputs)
+        self._variables = [
+            *variables_of(self.model),
+            *(v for cell in self._cells.values() for v in cell.variables),
+        ]
+        self._values = initial_values(self.model, self._variables)
+        self._random = np.random.default_rng(0)
+        self._structure = "array"
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What `load` needs beyond the signature, and what the model wants carried. Known once traced."""
+        return {
+            "kseq": kseq.__version__,
+            "structure": self._structure,
+            "timed": list(self.timed),
+            "sequence_outputs": list(self.sequence_outputs),
+            "may_be_empty": list(self.hook("export_empty_inputs", tuple)()),
+            "model": self.hook("export_metadata", dict)(),
+        }
+
+    def hook(self, name: str, default: Any = None) -> Any:
+        """A method by which a model speaks for itself."""
+        return getattr(self.model, name, getattr(self._given, name, default))
+
+    def draw(self, batch: int, length: int) -> Arrays:
+        return self._inputs.draw(self._random, batch, length, self.timed)
+
+    def named(self, given: Any) -> Arrays:
+        """A batch in the model's own structure, with any number of rows and steps."""
+        with as_export_error():
+            values = by_name(self._inputs.names, given)
+            return {p.name: p.resized(0, None).checked(values[p.name]) for p in self._with_length(None)}
+
+    def advance(self, inputs: Arrays, state: Arrays | None = None) -> tuple[Arrays, Arrays]:
+        """One chunk of a streaming model, as TensorFlow computes it."""
+        if state is None:
+            rows = len(next(iter(inputs.values())))
+            state = {port.name: np.zeros(port.sized(rows), port.dtype) for port in self.states}
+        with tf.device("CPU"):
+            outputs = as_arrays(self._advance(inputs | {STATE_IN + name: x for name, x in state.items()}))
+        after = {port.name: outputs.pop(STATE_OUT + port.name) for port in self.states}
+        return outputs, after
+
+    def trace(
+        self,
+        runner: Runner,
+        batch: int | None = None,
+        length: int | None = None,
+        around: Callable[..., Any] | None = None,
+    ) -> Graph:
+        """The graph of the file, in which `runner` takes every cell over time.
+
+        `around(call, tensors)`, if given, stands between the file's inputs and `call(tensors)`.
+        """
+        ports = [*(self._with_length(length) if length else self.inputs), *self._state_inputs]
+        ports = [port.resized(0, batch) if batch else port for port in ports]
+        if len({port.name for port in ports}) < len(ports):
+            raise ExportError(f"Two of the inputs {[port.name for port in ports]} share a name. Rename one.")
+        call = functools.partial(self._call, runner)
+        with (
+            as_export_error(f"The model {self.model.name!r} could not be traced: "),
+            redirect(lowering.replacements()),
+        ):
+            return freeze(functools.partial(around, call) if around else call, ports)
+
+    def _call(self, runner: Runner, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        values = [tf.constant(value.astype(dtype_in_file(value), copy=False)) for value in self._values]
+        with running_on(self._variables, values, runner, in_float32=True):
+            if self._chunked:
+                outputs, state = self._chunked(
+                    tensors, {p.name: tensors[STATE_IN + p.name] for p in self.states}
+                )
+            else:
+                with redirect(Rerouting(self._cells).replacements()):
+                    outputs, state = call_for_inference(self.model, self._inputs.packed(tensors)), {}
+        if keras.tree.is_nested(outputs):
+            self._structure = "dict" if isinstance(outputs, Mapping) else "list"
+        named = name_outputs(outputs) | {STATE_OUT + name: value for name, value in state.items()}
+        return {name: tf.cast(value, dtype_in_file(value)) for name, value in named.items()}
+
+    @functools.cached_property
+    def _advance(self) -> Any:
+        ports = [*self._with_length(None), *self._state_inputs]
+        specs = {port.name: tf.TensorSpec(port.resized(0, None).shape, port.dtype) for port in ports}
+        return tf.function(
+            lambda tensors: self._call(plain.run, tensors), autograph=False
+        ).get_concrete_function(specs)
+
+    @property
+    def _state_inputs(self) -> list[Port]:
+        return [port._replace(name=STATE_IN + port.name) for port in self.states]
+
+    def _with_length(self, length: int | None) -> list[Port]:
+        return [port.resized(1, length) if port.name in self.timed else port for port in self._inputs.ports]
+
+
+def _twins(model: Any) -> dict[int, kseq.Cell]:
+    """For each Keras layer's id, the kseq cell that computes what its own does, if there is one."""
+    stock = [
+        layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN) and layer.built
+    ]
+    twins = {id(layer): twin_cell(layer.cell) for layer in stock if not isinstance(layer.cell, kseq.Cell)}
+    return {key: cell for key, cell in twins.items() if cell is not None}

@@ -1,0 +1,1 @@
+"""Holds a file to its model before it is written."""

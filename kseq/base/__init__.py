@@ -1,0 +1,1 @@
+"""What every other part uses: arguments, trees of tensors, and named inputs and outputs."""

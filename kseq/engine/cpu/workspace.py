@@ -1,0 +1,58 @@
+"""Where everything that a kernel touches lies. Offsets and strides are in bytes."""
+
+import math
+from typing import NamedTuple
+
+from kseq.engine.cpu.code import FLOAT, LINE, WORD, ceil_divide
+from kseq.engine.cpu.device import Target
+from kseq.engine.cpu.plan import Plan
+from kseq.engine.cpu.runtime import packed_bytes
+from kseq.engine.cpu.schedule import Schedule
+from kseq.program import Node
+from kseq.program.nodes import Matrix
+
+# The most (row, step) pairs in a chunk, and so the most rows that take a step together.
+CHUNK = 128
+
+
+class Extent(NamedTuple):
+    offset: int
+    stride: int
+
+
+class Memory:
+    """The workspace is the packed matrices and then, for each thread, a part of `per_thread` bytes."""
+
+    def __init__(self, plan: Plan, schedule: Schedule, target: Target) -> None:
+        self.packed: dict[Matrix, int] = {}
+        self.shared = 0
+        for matrix in dict.fromkeys(
+            t.detail for tasks in schedule.phases for t in tasks if isinstance(t, Node)
+        ):
+            shape = (matrix.columns, matrix.rows) if matrix.transposed else (matrix.rows, matrix.columns)
+            self.packed[matrix] = self.shared
+            self.shared += _lines(packed_bytes(target, *shape))
+
+        # A thread sums the parameters' gradients for its own rows, in the first `summed` bytes of its part.
+        self.per_thread = 0
+        self.sum_shapes = {
+            index: (math.prod(port.shape[:-1]), port.shape[-1])
+            for index, port in enumerate(plan.outputs, len(plan.inputs))
+            if port.kind == "parameter"
+        }
+        self.sums = {index: self._reserve(*shape) for index, shape in self.sum_shapes.items()}
+        self.summed = self.per_thread
+        self.buffers = {n: self._reserve(CHUNK, n.width) for n in schedule.buffered if n not in plan.history}
+        self.rows, self.positions, self.starts = (
+            self._reserve(1, (CHUNK + 1) * WORD // FLOAT).offset for _ in range(3)
+        )
+
+    def _reserve(self, rows: int, width: int) -> Extent:
+        # Rows an odd number of cache lines apart do not compete for the same cache sets.
+        extent = Extent(self.per_thread, _lines(width * FLOAT) | LINE)
+        self.per_thread += rows * extent.stride + LINE
+        return extent
+
+
+def _lines(size: int) -> int:
+    return ceil_divide(size, LINE) * LINE

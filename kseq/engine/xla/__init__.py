@@ -1,0 +1,1 @@
+"""Runs any step in a loop that XLA compiles, on any device."""

@@ -1,0 +1,246 @@
+"""What a model takes: its inputs' names, shapes and dtypes, and valid random values for them."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kseq import engine
+from kseq.base.ports import Arrays, Port, by_name
+from kseq.engine import plain
+
+
+class ModelInputs:
+    """The inputs of `model`: those that it declares, or else those of `examples` or of its first call.
+
+    A model declares them by being functional or Sequential, or with a method `export_inputs()` that returns
+    `keras.Input`s. It may also draw its own values, in `export_examples(random, batch, length)`.
+    """
+
+    def __init__(self, model: Any, examples: Any = None) -> None:
+        self.model, self._examples = model, None
+        declared = _declared(model)
+        template = declared if declared is not None else _observed(model, examples)
+        paths, specs = zip(*keras.tree.flatten_with_path(template), strict=True)
+        self._structure = keras.tree.pack_sequence_as(template, list(range(len(specs))))
+        self.ports = [
+            Port(name, tuple(spec.shape), _carried_dtype(name, spec.dtype))
+            for name, spec in zip(_names(model, paths, specs, declared is not None), specs, strict=True)
+        ]
+        self._limits = [_id_limit(model, spec, declared is not None) for spec in specs]
+        if examples is not None:
+            given = by_name(self.names, examples)
+            loose = [
+                port._replace(shape=(None,) * min(2, len(port.shape)) + port.shape[2:]) for port in self.ports
+            ]
+            self._examples = {
+                port.name: port.checked(ops.convert_to_numpy(given[port.name])) for port in loose
+            }
+            if not all(value.size for value in self._examples.values()):
+                raise ValueError("`example_inputs` is empty. Give at least one row, of at least one step.")
+        if declared is None:
+            self._free_batch()
+            self._free_length()
+        elif isinstance(model, keras.Sequential) and self.ports[0].shape[0] != 1:
+            self._free_batch()  # Without an `Input`, it declares the batch of whichever call came first.
+
+    @staticmethod
+    def are_known(model: Any) -> bool:
+        """Whether the model itself says what it takes."""
+        return _declared(model) is not None or bool(
+            model.built and getattr(model, "_build_shapes_dict", None)
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [port.name for port in self.ports]
+
+    def packed(self, values: Mapping[str, Any]) -> Any:
+        """The argument of the model's call."""
+        return keras.tree.map_structure(lambda index: values[self.ports[index].name], self._structure)
+
+    def time_axes(self) -> Iterator[tuple[str, ...]]:
+        """The sets of inputs whose second axis could be time, the likeliest first."""
+        able = [port for port in self.ports if len(port.shape) > 1]
+        certain = tuple(port.name for port in able if port.shape[1] is None)
+        others = [port for port in able if port.shape[1] is not None][:6]
+
+        def unlikeliness(chosen: Sequence[Port]) -> tuple[int, int]:
+            limits = dict(zip(self.names, self._limits, strict=True))
+            votes = [1 if len(p.shape) > 2 or limits[p.name] or p.dtype == "bool" else -1 for p in chosen]
+            return len({port.shape[1] for port in chosen}) > (not certain), -sum(votes)
+
+        subsets = (s for n in range(not certain, len(others) + 1) for s in itertools.combinations(others, n))
+        for chosen in sorted(subsets, key=unlikeliness):
+            yield (*certain, *(port.name for port in chosen))
+
+    def likely_timed(self) -> tuple[str, ...]:
+        """The inputs of free length, or else the likeliest ones to be sequences."""
+        free = tuple(port.name for port in self.ports if port.shape[1:2] == (None,))
+        return free or next(self.time_axes(), ())
+
+    def draw(
+        self, random: np.random.Generator, batch: int, length: int, timed: Collection[str] = ()
+    ) -> Arrays:
+        """Values of `batch` rows, and of `length` steps in the `timed` inputs and where the size is free."""
+        if self._examples is None and hasattr(self.model, "export_examples"):
+            drawn = keras.tree.flatten(self.model.export_examples(random, batch, length))
+            return {p.name: np.asarray(value, p.dtype) for p, value in zip(self.ports, drawn, strict=True)}
+        values, first_row = {}, random.integers(1 << 30)
+        for port, limit in zip(self.ports, self._limits, strict=True):
+            sizes = [
+                length if size is None and not axis else size for axis, size in enumerate(port.shape[1:])
+            ]
+            if port.name in timed:
+                sizes[0] = length
+            if self._examples is not None:
+                values[port.name] = _tiled(self._examples[port.name], first_row, batch, sizes)
+            else:
+                shape = (batch, *(16 if size is None else size for size in sizes))
+                values[port.name] = self._random(random, shape, port.dtype, limit, first_row)
+        return values
+
+    def _random(
+        self, random: np.random.Generator, shape: tuple[int, ...], dtype: str, limit: int | None, seed: Any
+    ) -> np.ndarray:
+        layers = self.model._flatten_layers()
+        if limit or np.dtype(dtype).kind != "f":
+            values = np.ones(shape) if dtype == "bool" else random.integers(limit or 2, size=shape)
+            blank = 0 if dtype == "bool" or any(getattr(x, "mask_zero", False) for x in layers) else None
+        else:
+            values = random.standard_normal(shape)
+            blank = next((x.mask_value for x in layers if isinstance(x, keras.layers.Masking)), None)
+        if blank is not None and len(shape) > 1:
+            values[_padding(np.random.default_rng(seed), *shape[:2])] = blank
+        return values.astype(dtype)
+
+    def _free_batch(self) -> None:
+        if not is_stateful(self.model):
+            self.ports = [port.resized(0, None) for port in self.ports]
+
+    def _free_length(self) -> None:
+        """Finds out by trial which inputs of a subclassed model may have any length."""
+        if any(getattr(layer, "unroll", False) for layer in self.model._flatten_layers()):
+            return
+        for timed in self.time_axes():
+            length = next(n for n in itertools.count(11) if all(n not in port.shape for port in self.ports))
+            values = self.draw(np.random.default_rng(0), self.ports[0].shape[0] or 2, length, timed)
+            try:
+                with keras.StatelessScope(), engine.override(stepwise):
+                    self.model(self.packed({name: ops.convert_to_tensor(x) for name, x in values.items()}))
+            except Exception:  # Whatever the model raises, it does not take this length.
+                continue
+            self.ports = [port.resized(1, None) if port.name in timed else port for port in self.ports]
+            return
+
+
+stepwise = functools.partial(
+    plain.run, scan=plain.unrolled
+)  # Compiles nothing, so it suits a few eager steps.
+
+
+def is_stateful(model: Any) -> bool:
+    return any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
+
+
+def is_half_precision(model: Any) -> bool:
+    return any(layer.compute_dtype in ("float16", "bfloat16") for layer in model._flatten_layers())
+
+
+def _declared(model: Any) -> Any:
+    if hasattr(model, "export_inputs"):
+        return model.export_inputs()
+    functional = getattr(model, "_functional", model)
+    structure = getattr(functional, "_inputs_struct", None)
+    return structure[0] if isinstance(structure, list | tuple) and len(structure) == 1 else structure
+
+
+def _observed(model: Any, examples: Any) -> Any:
+    if examples is not None:
+        if isinstance(examples, list) and not any(hasattr(x, "shape") for x in keras.tree.flatten(examples)):
+            examples = np.asarray(examples)
+        arrays = keras.tree.map_structure(lambda x: np.asarray(ops.convert_to_numpy(x)), examples)
+        narrow = {"float64": "float32", "int64": "int32"}  # NumPy's defaults are no choice of the user's.
+        return keras.tree.map_structure(
+            lambda x: keras.KerasTensor(
+                x.shape, narrow.get(x.dtype.name, _carried_dtype("example", x.dtype.name))
+            ),
+            arrays,
+        )
+    shapes = next(iter((getattr(model, "_build_shapes_dict", None) or {}).values()), None)
+    if shapes is None:
+        raise ValueError(
+            f"The shapes of the inputs of {model.name!r} are not known. Give the model a `keras.Input`, or "
+            "pass `example_inputs=`, a batch of what it takes."
+        )
+    embeds = any(isinstance(layer, keras.layers.Embedding) for layer in model._flatten_layers())
+    return keras.tree.map_shape_structure(
+        lambda shape: keras.KerasTensor(shape, "int32" if embeds and len(shape) == 2 else "float32"), shapes
+    )
+
+
+def _names(model: Any, paths: Sequence[Any], specs: Sequence[Any], declared: bool) -> list[str]:
+    argument = next(iter(inspect.signature(model.call).parameters), "inputs")
+    names = []
+    for path, spec in zip(paths, specs, strict=True):
+        if path and isinstance(path[0], str):
+            names.append("_".join(map(str, path)))
+        else:
+            names.append(spec.name if declared else "_".join(map(str, (argument, *path))))
+    return names
+
+
+def _carried_dtype(name: str, dtype: str) -> str:
+    if "float" in dtype:
+        return "float32"
+    if "int" not in dtype and dtype != "bool":
+        raise ValueError(
+            f"The input {name!r} has dtype {dtype}, but only numbers can be streamed or exported. Turn text "
+            "into token ids outside the model."
+        )
+    return dtype
+
+
+def _id_limit(model: Any, spec: Any, declared: bool) -> int | None:
+    """How many ids there are, if this input holds ids. They are often declared as floats."""
+    if declared and getattr(getattr(model, "_functional", model), "_inputs_struct", None) is not None:
+        layers = list(_first_readers(spec))
+    else:
+        layers = model._flatten_layers() if "int" in spec.dtype else []
+    names = {keras.layers.Embedding: "input_dim", keras.layers.CategoryEncoding: "num_tokens"}
+    sizes = [getattr(x, name) for x in layers for kind, name in names.items() if isinstance(x, kind)]
+    return min(sizes, default=None)
+
+
+def _first_readers(tensor: Any) -> Iterator[Any]:
+    """The first layers with weights, or that encode ids, that `tensor` reaches in a functional graph."""
+    for node in tensor._keras_history.operation._outbound_nodes:
+        operation = node.operation
+        inner = getattr(getattr(operation, "_functional", operation), "_inputs", None)
+        for index in (i for i, given in enumerate(node.input_tensors) if given is tensor):
+            if inner is not None and len(inner) == len(node.input_tensors):
+                yield from _first_readers(inner[index])
+            elif isinstance(operation, keras.layers.CategoryEncoding) or getattr(operation, "weights", None):
+                if len(tensor.shape) < 3 or "int" in tensor.dtype or len(operation._flatten_layers()) < 3:
+                    yield from operation._flatten_layers()
+            elif len(node.input_tensors) == 1:
+                for output in node.outputs:
+                    yield from _first_readers(output)
+
+
+def _tiled(example: np.ndarray, first_row: Any, batch: int, sizes: Sequence[int | None]) -> np.ndarray:
+    rows = example.take(first_row % len(example) + np.arange(batch), axis=0, mode="wrap")
+    return rows.take(np.arange(sizes[0] or 0), axis=1, mode="wrap") if sizes else rows
+
+
+def _padding(random: np.random.Generator, batch: int, length: int) -> np.ndarray:
+    """Which steps to mask. Rows take turns: holes, left padding, right padding, none, and all."""
+    steps = np.arange(length)
+    holes = (random.random((batch, length)) < 0.4) & (steps != length // 4)
+    kinds = [steps < length // 2, steps > length // 2, steps < 0, steps >= 0]
+    return np.array([kinds[row % 5 - 1] if row % 5 else holes[row] for row in range(batch)])
