@@ -37,7 +37,7 @@ def exports(
     options |= {"streaming": True, "calibration": calibration}
     for mode in "int8", "int16x8":
         yield mode, export.to_tflite(model, path, quantize=mode, **options)
-    with mock.patch.dict(search.PLANS, int8=search.PLANS["int8"][:1]):
+    with mock.patch.dict(search.CANDIDATES, int8=search.CANDIDATES["int8"][:1]):
         yield "8 bits only", export.to_tflite(model, path, quantize="int8", tolerance=np.inf, **options)
 
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import keras
 
+from kseq.base.walking import any_layer_has
 from kseq.export import files
 from kseq.export.copies import build_from_copy
 from kseq.export.errors import ExportError
 from kseq.export.onnx import converter as onnx_converter
 from kseq.export.options import Options
-from kseq.export.report import Product, Report, describe
+from kseq.export.report import Artifact, Report, describe
 from kseq.export.runtime import worker
 from kseq.export.tflite import converter as tflite_converter
 from kseq.export.trace.subject import Subject
 from kseq.export.verify import floating
-from kseq.streaming.inputs import is_stateful
 
 
 def to_tflite(
@@ -76,7 +76,7 @@ def to_onnx(
     return _export(model, options, _onnx, ".tflite")
 
 
-def _export(model: Any, options: Options, build: Callable[[Any, Options], Product], foreign: str) -> Report:
+def _export(model: Any, options: Options, build: Callable[[Any, Options], Artifact], foreign: str) -> Report:
     if not isinstance(model, keras.layers.Layer):
         raise ExportError(
             f"`model` must be a Keras model. Received a {type(model).__name__}. Open a saved one with "
@@ -87,16 +87,16 @@ def _export(model: Any, options: Options, build: Callable[[Any, Options], Produc
             f"The name {options.path.name!r} is that of another kind of file. Change its ending."
         )
     files.check_writable(options.path)
-    if options.target or is_stateful(model):
+    if options.target or any_layer_has(model, "stateful"):
         options = dataclasses.replace(options, streaming=True)
     worker.start()
     on_tensorflow = keras.backend.backend() == "tensorflow"
-    product = build(model, options) if on_tensorflow else build_from_copy(build, model, options)
-    files.write_all({**product.companions, options.path: product.content})
-    return product.report
+    artifact = build(model, options) if on_tensorflow else build_from_copy(build, model, options)
+    files.write_all({**artifact.companions, options.path: artifact.content})
+    return artifact.report
 
 
-def _tflite(model: Any, options: Options) -> Product:
+def _tflite(model: Any, options: Options) -> Artifact:
     if options.quantize or options.target:
         from kseq.export import pipeline
 
@@ -104,7 +104,7 @@ def _tflite(model: Any, options: Options) -> Product:
     return _in_float(model, options, tflite_converter.build)
 
 
-def _onnx(model: Any, options: Options) -> Product:
+def _onnx(model: Any, options: Options) -> Artifact:
     if options.quantize:
         from kseq.export import pipeline
 
@@ -112,7 +112,7 @@ def _onnx(model: Any, options: Options) -> Product:
     return _in_float(model, options, onnx_converter.build)
 
 
-def _in_float(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Product:
+def _in_float(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Artifact:
     subject = Subject(model, options)
     content = build(subject)
     tolerance = floating.FLOAT_TOLERANCE if options.tolerance is None else options.tolerance
@@ -127,4 +127,4 @@ def _in_float(model: Any, options: Options, build: Callable[[Subject], bytes]) -
         except ExportError:
             raise chaos from None
         verdict = floating.verify(brief, sibling, tolerance)._replace(drift=chaos.drift)
-    return Product(content, describe(content, options, verdict))
+    return Artifact(content, describe(content, options, verdict))

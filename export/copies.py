@@ -10,16 +10,15 @@ import keras
 
 from kseq.export.errors import ExportError, as_export_error
 from kseq.export.options import Options
-from kseq.export.report import Product
+from kseq.export.report import Artifact
 from kseq.export.runtime.worker import isolated
+from kseq.private.keras import layers_in
 
-Build = Callable[[Any, Options], Product]
+Build = Callable[[Any, Options], Artifact]
 
 
-def build_from_copy(build: Build, model: Any, options: Options) -> Product:
-    classes = {
-        keras.saving.get_registered_name(type(layer)): type(layer) for layer in model._flatten_layers()
-    }
+def build_from_copy(build: Build, model: Any, options: Options) -> Artifact:
+    classes = {keras.saving.get_registered_name(type(layer)): type(layer) for layer in layers_in(model)}
     if local := [
         kind.__name__
         for kind in classes.values()
@@ -39,7 +38,7 @@ def build_from_copy(build: Build, model: Any, options: Options) -> Product:
         return isolated(_build, build, saved, classes, options)
 
 
-def _build(build: Build, saved: Path, classes: dict[str, type], options: Options) -> Product:
+def _build(build: Build, saved: Path, classes: dict[str, type], options: Options) -> Artifact:
     with as_export_error("The model could not be copied to TensorFlow: "):
         model = keras.saving.load_model(saved, classes, compile=False)
     return build(model, options)

@@ -15,10 +15,10 @@ from kseq.export.onnx import converter as onnx_converter
 from kseq.export.options import Options
 from kseq.export.quantize import search
 from kseq.export.quantize.calibration import Runs, read_runs
-from kseq.export.quantize.integer import Plan, unsupported
+from kseq.export.quantize.integer import BitWidths, unsupported
 from kseq.export.quantize.onnx import with_int8_weights
 from kseq.export.quantize.tflite import with_small_weights
-from kseq.export.report import Product, describe
+from kseq.export.report import Artifact, report_of
 from kseq.export.runtime import runners
 from kseq.export.runtime.worker import isolated
 from kseq.export.tflite import converter as tflite_converter
@@ -26,6 +26,7 @@ from kseq.export.tflite import loop
 from kseq.export.trace.graph import Graph
 from kseq.export.trace.subject import Subject
 from kseq.export.verify import floating, quantized
+from kseq.private.keras import layers_in
 
 INTEGER_MODES = ("int8", "int16x8")
 MOST_UNROLLED_STEPS = 1024  # Over all layers and directions.
@@ -33,7 +34,7 @@ MOST_UNROLLED_STEPS = 1024  # Over all layers and directions.
 _SOURCES = {"GELU": "erfc?|tanh", "WHILE": "(stateless)?while", "IF": "(stateless)?if", "TOPK_V2": "topkv2"}
 
 
-def build_tflite(model: Any, options: Options) -> Product:
+def build_tflite(model: Any, options: Options) -> Artifact:
     if options.quantize in INTEGER_MODES or options.target:
         return _without_loops(model, options)
     return _weights_only(
@@ -41,33 +42,33 @@ def build_tflite(model: Any, options: Options) -> Product:
     )
 
 
-def build_onnx(model: Any, options: Options) -> Product:
+def build_onnx(model: Any, options: Options) -> Artifact:
     return _weights_only(model, options, lambda s: isolated(with_int8_weights, onnx_converter.build(s)))
 
 
-def _weights_only(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Product:
+def _weights_only(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Artifact:
     subject, tolerance = Subject(model, options), _tolerance(options)
     runs = None if options.calibration is None else read_runs(subject, options.calibration, subject.batch)
     content = build(subject)
     if subject.hook("export_error"):  # A generator has its own idea of a match.
         verdict = floating.verify(subject, content, tolerance, runs and runs.sequences[:4])
-        return Product(content, describe(content, options, verdict))
+        return Artifact(content, report_of(content, options, verdict))
     verdict, details = quantized.verify(subject, content, runs or _random_runs(subject), tolerance)
-    return Product(content, describe(content, options, verdict, details))
+    return Artifact(content, report_of(content, options, verdict, details))
 
 
-def _without_loops(model: Any, options: Options) -> Product:
+def _without_loops(model: Any, options: Options) -> Artifact:
     on_micro = bool(options.target)
     _check_options(options)
     subject = Subject(model, options)
     rows = 1 if on_micro else subject.batch
     runs = read_runs(subject, options.calibration, rows) if options.quantize else None
     graph = _loop_free_graph(subject, rows)
-    plans = search.PLANS.get(options.quantize or "", ())
-    if any(isinstance(layer, QuantizationAware) for layer in model._flatten_layers()):
-        plans = plans[:1]  # It was trained for the cheapest.
+    candidates = search.CANDIDATES.get(options.quantize or "", ())
+    if layers_in(model, QuantizationAware):
+        candidates = candidates[:1]  # It was trained for the cheapest.
     content, details, missing = isolated(
-        _rewritten, tflite_converter.convert(graph, subject.metadata), runs, plans, on_micro
+        _rewritten, tflite_converter.convert(graph, subject.metadata), runs, candidates, on_micro
     )
     if missing:
         raise _no_kernel(graph, missing, options)
@@ -78,14 +79,14 @@ def _without_loops(model: Any, options: Options) -> Product:
     else:
         verdict = floating.verify(subject, content, _tolerance(options), opener=opener)
     if not on_micro:
-        return Product(content, describe(content, options, verdict, details))
+        return Artifact(content, report_of(content, options, verdict, details))
     path, arena = options.path.with_suffix(".h"), isolated(interpreter.arena_size, content)
-    report = describe(content, options, verdict, details | {"arena_size": arena, "header": path})
-    return Product(content, report, {path: header(content, report).encode()})
+    report = report_of(content, options, verdict, details | {"arena_size": arena, "header": path})
+    return Artifact(content, report, {path: header(content, report).encode()})
 
 
 def _rewritten(
-    content: bytes, runs: Runs | None, plans: Sequence[Plan], on_micro: bool
+    content: bytes, runs: Runs | None, candidates: Sequence[BitWidths], on_micro: bool
 ) -> tuple[bytes, dict[str, Any], set[str]]:
     """The file and its details, or else the operators that stand in its way."""
     lowered = lower(ir.read(content), on_micro, integer=runs is not None)
@@ -95,8 +96,8 @@ def _rewritten(
         return b"", {}, missing
     details = {}
     if runs:
-        content, plan = search.integer_file(lowered, runs, plans, on_micro)
-        details["bits"] = {"weights": 8, "products": plan.products, "gates": plan.rest}
+        content, widths = search.integer_file(lowered, runs, candidates, on_micro)
+        details["bits"] = {"weights": 8, "products": widths.products, "gates": widths.rest}
     else:
         content = ir.write(lowered)
     return content, details, interpreter.unsupported(content) if on_micro else set()

@@ -87,7 +87,7 @@ class Report(Contents):
         ]
 
 
-class Product(NamedTuple):
+class Artifact(NamedTuple):
     """A verified file that is yet to be written, and the files that go with it."""
 
     content: bytes
@@ -95,7 +95,7 @@ class Product(NamedTuple):
     companions: Mapping[Path, bytes] = {}
 
 
-def describe(
+def report_of(
     content: bytes, options: Options, verdict: Verdict, details: Mapping[str, Any] | None = None
 ) -> Report:
     return Report(

@@ -11,11 +11,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.base.arguments import SavesArguments, fresh_copy
+from kseq.base.arguments import SavesArguments
+from kseq.base.copying import fresh_copy
 from kseq.base.trees import Shape, Tensor
 from kseq.cells import Cell
 from kseq.engine.backend import backend
 from kseq.layers import RNN
+from kseq.private.keras import layers_in
 
 _TOLERANCE = 1e-4
 # Rows with holes, with padding on the right, with padding on the left, and with padding alone.
@@ -215,7 +217,7 @@ class _Trial:
         return [self.x, *self.constants] if self.constants else self.x
 
     def saving(self) -> None:
-        parts = self.cell._flatten_layers()
+        parts = layers_in(self.cell)
         given = [part.constructor_arguments() for part in parts if isinstance(part, SavesArguments)]
         functions = [
             value for arguments in given for value in arguments.values() if inspect.isfunction(value)

@@ -14,6 +14,7 @@ from kseq.cells import Cell
 from kseq.engine import plain
 from kseq.engine.backend import backend
 from kseq.layers import RNN, Bidirectional, Recurrent
+from kseq.private.keras import children
 
 
 class Trace(dict[str, np.ndarray]):
@@ -128,7 +129,7 @@ def _runs(layer: keras.layers.Layer, x: Any, call_arguments: dict[str, Any]) -> 
 def _places(layer: keras.layers.Layer, path: str = "") -> list[_Place]:
     if isinstance(layer, RNN):
         return [_Place(layer, path, layer.go_backwards)]
-    parts = layer.parts if isinstance(layer, Recurrent) else getattr(layer, "layers", layer._layers)
+    parts = layer.parts if isinstance(layer, Recurrent) else children(layer)
     places = [place for part in parts for place in _places(part, _joined(path, part.name))]
     if isinstance(layer, Bidirectional):
         return [place._replace(flipped=layer.forward_layer.go_backwards) for place in places]

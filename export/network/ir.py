@@ -35,7 +35,7 @@ class Grid(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Tensor:
+class Value:
     shape: tuple[int, ...]
     dtype: np.dtype
     data: np.ndarray | None = None
@@ -50,25 +50,25 @@ class Tensor:
     def is_static(self) -> bool:
         return -1 not in (self.signature or ())
 
-    def like(self, **changes: Any) -> "Tensor":
+    def like(self, **changes: Any) -> "Value":
         """A new tensor that an operator computes, shaped as this one."""
-        return dataclasses.replace(Tensor(self.shape, self.dtype, signature=self.signature), **changes)
+        return dataclasses.replace(Value(self.shape, self.dtype, signature=self.signature), **changes)
 
 
-def constant(value: Any, dtype: Any = "float32", grid: Grid | None = None) -> Tensor:
+def constant(value: Any, dtype: Any = "float32", grid: Grid | None = None) -> Value:
     data = np.asarray(value, dtype)
-    return Tensor(data.shape, data.dtype, data, grid=grid)
+    return Value(data.shape, data.dtype, data, grid=grid)
 
 
 @dataclasses.dataclass(eq=False)
 class Operator:
     name: str
     inputs: list[Any]  # Tensors, and None for an optional input that is left out.
-    outputs: list[Tensor]
+    outputs: list[Value]
     options: Any = None
 
 
-def reshape(source: Tensor, target: Tensor) -> Operator:
+def reshape(source: Value, target: Value) -> Operator:
     return Operator("RESHAPE", [source, constant(target.signature or target.shape, "int32")], [target])
 
 
@@ -83,8 +83,8 @@ def options(kind: str, **values: Any) -> Any:
 @dataclasses.dataclass
 class Network:
     operators: list[Operator]
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
+    inputs: dict[str, Value]
+    outputs: dict[str, Value]
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def pruned(self) -> "Network":
@@ -100,7 +100,7 @@ class Network:
 def read(content: bytes) -> Network:
     model = flatbuffer.read(content)
     graph, names = model.subgraphs[0], flatbuffer.operator_names(model)
-    constants: dict[Any, Tensor] = {}  # Each step of an unrolled loop must meet the very same weights.
+    constants: dict[Any, Value] = {}  # Each step of an unrolled loop must meet the very same weights.
     tensors = [
         t if t.data is None else constants.setdefault((t.dtype, t.shape, t.data.tobytes()), t)
         for t in (read_tensor(model, tensor) for tensor in graph.tensors)
@@ -171,7 +171,7 @@ def operator_code(name: str) -> Any:
     return code
 
 
-def write_tensor(tensor: Tensor, buffer: int) -> Any:
+def write_tensor(tensor: Value, buffer: int) -> Any:
     entry = schema.TensorT()
     entry.shape, entry.type, entry.buffer = list(tensor.shape), _TYPE_CODES[tensor.dtype], buffer
     entry.shapeSignature = tensor.signature and list(tensor.signature)
@@ -183,11 +183,11 @@ def write_tensor(tensor: Tensor, buffer: int) -> Any:
     return entry
 
 
-def read_tensor(model: Any, tensor: Any) -> Tensor:
+def read_tensor(model: Any, tensor: Any) -> Value:
     shape = () if tensor.shape is None else tuple(map(int, tensor.shape))
     signature = None if tensor.shapeSignature is None else tuple(map(int, tensor.shapeSignature))
     data = np.zeros(shape, _TYPES[tensor.type]) if 0 in shape else tensor_data(model, tensor)
-    return Tensor(shape, _TYPES[tensor.type], data, signature)
+    return Value(shape, _TYPES[tensor.type], data, signature)
 
 
 def _with_distinct_ports(network: Network) -> Network:

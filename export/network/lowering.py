@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kseq.export.network.ir import Network, Operator, Tensor, constant, options, reshape
+from kseq.export.network.ir import Network, Operator, Value, constant, options, reshape
 
 COMPARISONS = {"EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"}
 RESHAPES = {"RESHAPE", "EXPAND_DIMS", "SQUEEZE"}
@@ -75,66 +75,66 @@ class _Builder:
     def __init__(self) -> None:
         self.operators: list[Operator] = []
 
-    def __call__(self, name: str, *inputs: Any, like: Tensor | None = None, table: Any = None) -> Tensor:
+    def __call__(self, name: str, *inputs: Any, like: Value | None = None, table: Any = None) -> Value:
         """Adds an operator whose output is shaped as its first input, or as `like`."""
         output = (like or inputs[0]).like()
-        operands = [value if isinstance(value, Tensor) else constant(value) for value in inputs]
+        operands = [value if isinstance(value, Value) else constant(value) for value in inputs]
         table = table or (options(_OPTIONS[name]) if name in _OPTIONS else None)
         self.operators.append(Operator(name, operands, [output], table))
         return output
 
 
 # A rule adds the operators that replace one, and returns the last one's output, or None to keep the original.
-Rule = Callable[..., Tensor | None]
+Rule = Callable[..., Value | None]
 
 
-def _clip(add: _Builder, x: Tensor, low: float, high: float) -> Tensor:
+def _clip(add: _Builder, x: Value, low: float, high: float) -> Value:
     return add("MINIMUM", add("MAXIMUM", x, low) if low else add("RELU", x), high)
 
 
-def _sum(add: _Builder, operator: Operator, total: Tensor, *terms: Tensor) -> Tensor:
+def _sum(add: _Builder, operator: Operator, total: Value, *terms: Value) -> Value:
     for term in terms:
         total = add("ADD", total, term)
     return total
 
 
-def _squared_difference(add: _Builder, operator: Operator, a: Tensor, b: Tensor) -> Tensor:
+def _squared_difference(add: _Builder, operator: Operator, a: Value, b: Value) -> Value:
     difference = add("SUB", a, b, like=operator.outputs[0])
     return add("MUL", difference, difference)
 
 
-def _division(reciprocal: Callable[[_Builder, Tensor], Tensor]) -> Rule:
+def _division(reciprocal: Callable[[_Builder, Value], Value]) -> Rule:
     """The integer DIV overflows on small numerators, so a quotient is a product."""
 
-    def rule(add: _Builder, operator: Operator, a: Tensor, b: Tensor) -> Tensor:
+    def rule(add: _Builder, operator: Operator, a: Value, b: Value) -> Value:
         factor = reciprocal(add, b) if b.data is None else 1 / b.data
         return add("MUL", a, factor, table=options("Mul", **vars(operator.options)))
 
     return _in_float(rule)
 
 
-def _reciprocal_by_root(add: _Builder, x: Tensor) -> Tensor:
+def _reciprocal_by_root(add: _Builder, x: Value) -> Value:
     """Micro divides in 8 bits only, but its RSQRT is exact in 16."""
     root = add("RSQRT", add("ABS", x))
     size = add("MUL", root, root)
     return add("MUL", size, add("MUL", x, size))
 
 
-def _square_root(add: _Builder, operator: Operator, x: Tensor) -> Tensor:
+def _square_root(add: _Builder, operator: Operator, x: Value) -> Value:
     return add("MUL", x, add("RSQRT", x))
 
 
-def _inverse_root(add: _Builder, operator: Operator, x: Tensor) -> Tensor:
+def _inverse_root(add: _Builder, operator: Operator, x: Value) -> Value:
     """LiteRT's 16-bit RSQRT is a coarse table, which fails on small variances."""
     return add("DIV", 1.0, add("SQRT", x), like=x)
 
 
-def _any(add: _Builder, operator: Operator, x: Tensor, axes: Tensor) -> Tensor:
+def _any(add: _Builder, operator: Operator, x: Value, axes: Value) -> Value:
     none = add("REDUCE_ALL", add("LOGICAL_NOT", x), axes, like=operator.outputs[0], table=operator.options)
     return add("LOGICAL_NOT", none)
 
 
-def _select(add: _Builder, operator: Operator, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+def _select(add: _Builder, operator: Operator, condition: Value, a: Value, b: Value) -> Value | None:
     like = operator.outputs[0]
     if like.dtype == np.int32:  # Micro selects no int32, which is what Embedding does to its ids.
         flags = condition.like(dtype=like.dtype)
@@ -145,21 +145,21 @@ def _select(add: _Builder, operator: Operator, condition: Tensor, a: Tensor, b: 
     return add("SELECT_V2", condition, a, b, like=like) if condition.shape == a.shape else None
 
 
-def _tile(add: _Builder, operator: Operator, x: Tensor, counts: Tensor) -> Tensor | None:
+def _tile(add: _Builder, operator: Operator, x: Value, counts: Value) -> Value | None:
     shape = operator.outputs[0].shape
     if any(size not in (1, wanted) for size, wanted in zip(x.shape, shape, strict=True)):
         return None
     return add("BROADCAST_TO", x, constant(shape, "int32"))
 
 
-def _transpose(add: _Builder, operator: Operator, x: Tensor, order: Tensor) -> Tensor | None:
+def _transpose(add: _Builder, operator: Operator, x: Value, order: Value) -> Value | None:
     if order.data is None or not x.is_static:
         return None
     moved = [axis for axis in order.data if x.shape[axis] != 1]
     return add("RESHAPE", x, constant(operator.outputs[0].shape, "int32")) if moved == sorted(moved) else None
 
 
-def _concatenation(add: _Builder, operator: Operator, *parts: Tensor) -> Tensor:
+def _concatenation(add: _Builder, operator: Operator, *parts: Value) -> Value:
     axis, rest = operator.options.axis, list(parts)
     while len(rest) > _MOST_JOINED:
         some, shape = rest[:_MOST_JOINED], list(rest[0].shape)
@@ -233,14 +233,14 @@ def _tame_infinities(network: Network) -> None:
                     operator.inputs[index] = constant(np.where(huge, np.sign(x.data) * _NEVER, x.data))
 
 
-def _is_whole(tensor: Tensor) -> bool:
+def _is_whole(tensor: Value) -> bool:
     return tensor.data is not None and bool((tensor.data % 1 == 0).all())
 
 
 def _without_idle_reshapes(network: Network) -> Network:
     """Each operator and tensor costs arena on a microcontroller, whether or not it does anything."""
-    sources: dict[Tensor, Tensor] = {}  # What a reshaped tensor was at first.
-    same: dict[Tensor, Tensor] = {}
+    sources: dict[Value, Value] = {}  # What a reshaped tensor was at first.
+    same: dict[Value, Value] = {}
     operators = []
     for operator in network.operators:
         operator = dataclasses.replace(operator, inputs=[same.get(x, x) for x in operator.inputs])

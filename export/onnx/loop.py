@@ -82,7 +82,7 @@ def place_operator(graph: Any, node: Any, name: str, args: Any) -> None:
     graph.replace_inputs(node, inputs)
 
 
-def _scan(step: plain.Step, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
+def _scan(step: plain.ScanStep, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
     """tf2onnx makes a scan output of a `TensorArray`, and takes it to be written from first to last."""
     if reverse:
         carry, kept = _scan(step, carry, _flipped(frames), False)

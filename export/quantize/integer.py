@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kseq.export.network.ir import Grid, Network, Operator, Tensor, constant, options
+from kseq.export.network.ir import Grid, Network, Operator, Value, constant, options
 from kseq.export.network.lowering import COMPARISONS, MOVERS
 from kseq.export.quantize import rounding
 from kseq.export.quantize.ranges import PRODUCTS, Ranges, grid_for
 
 
-class Plan(NamedTuple):
+class BitWidths(NamedTuple):
     """The bits of the inputs and outputs, of what meets the weights, and of everything else."""
 
     ports: int
@@ -64,52 +64,50 @@ def unsupported(network: Network) -> set[str]:
 
 
 class Quantizer:
-    """Makes the integer network for a plan. Weights are rounded once, for all plans."""
+    """Makes the integer network for some bit widths. Weights are rounded once, for all of them."""
 
     def __init__(self, network: Network, ranges: Ranges, micro: bool) -> None:
         self._network, self._ranges, self._micro = network, ranges, micro
         self._only_8_bits = _ONLY_8_BITS | (_ONLY_8_BITS_ON_MICRO if micro else set())
         self._tables = _TABLES | (_TABLES_ON_MICRO if micro else {})
         self._roots = {op.outputs[0] for op in network.operators if op.name == "SQRT"}
-        self._weights: dict[Tensor, Any] = {}
+        self._weights: dict[Value, Any] = {}
         self._operators: list[Operator] = []
-        self._versions: dict[
-            Tensor, list[Tensor]
-        ] = {}  # Of each float tensor, the one that is computed first.
-        self._biases: dict[tuple[Any, ...], Tensor] = {}
+        self._versions: dict[Value, list[Value]] = {}  # Of each float tensor, the one that is computed first.
+        self._biases: dict[tuple[Any, ...], Value] = {}
 
-    def __call__(self, plan: Plan) -> Network:
+    def __call__(self, widths: BitWidths) -> Network:
         network, ranges = self._network, self._ranges
         self._operators, self._versions = [], {}
         for name, tensor in network.inputs.items():
             if name in ranges.states:
-                bits = plan.products if ranges.readers(tensor) <= PRODUCTS else plan.rest
+                bits = widths.products if ranges.readers(tensor) <= PRODUCTS else widths.rest
                 self._new(tensor, ranges.grid(tensor, bits))
             elif tensor.is_float:
-                self._new(tensor, ranges.grid(tensor, plan.ports))
+                self._new(tensor, ranges.grid(tensor, widths.ports))
         for operator in network.operators:
-            self._rewrite(operator, plan)
+            self._rewrite(operator, widths)
         inputs = {name: self._first(tensor) for name, tensor in network.inputs.items()}
-        outputs = {name: self._in_bits(tensor, plan.ports) for name, tensor in network.outputs.items()}
+        outputs = {name: self._in_bits(tensor, widths.ports) for name, tensor in network.outputs.items()}
         for before, after in ranges.states.items():
             outputs[after] = self._on(network.outputs[after], inputs[before].grid)
         return Network(self._operators, inputs, outputs, network.metadata).pruned()
 
-    def _rewrite(self, op: Operator, plan: Plan) -> None:
+    def _rewrite(self, op: Operator, widths: BitWidths) -> None:
         name, output = op.name, op.outputs[0]
-        bits = 8 if name in self._only_8_bits else plan.rest
+        bits = 8 if name in self._only_8_bits else widths.rest
         if name == "SOFTMAX" and self._micro and not self._ranges.readers(output):
-            bits = plan.ports  # In 16 bits, its tables take 2 kB of arena.
+            bits = widths.ports  # In 16 bits, its tables take 2 kB of arena.
         if not _touches_float(op) or name == "SHAPE":
             self._add(name, list(map(self._first, op.inputs)), op.outputs, op.options)
         elif name in PRODUCTS:
-            self._product(op, plan.products)
+            self._product(op, widths.products)
         elif name in MOVERS:
-            self._move(op, plan)
+            self._move(op, widths)
         elif name in COMPARISONS:
             self._compare(op)
         elif name == "CAST":
-            self._cast(op, plan.rest)
+            self._cast(op, widths.rest)
         elif name in self._tables:
             self._look_up(op)
         else:
@@ -146,7 +144,7 @@ class Quantizer:
         output = self._new(op.outputs[0], self._ranges.grid(op.outputs[0], bits))
         self._add(op.name, [x, weights, bias and self._biases[key]], [output], op.options)
 
-    def _move(self, op: Operator, plan: Plan) -> None:
+    def _move(self, op: Operator, widths: BitWidths) -> None:
         floats = [x for x in op.inputs if x.is_float]
         grids = {self._first(x).grid for x in floats if x.data is None}
         if op.name in ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP") and not grids:
@@ -155,7 +153,7 @@ class Quantizer:
             (grid,) = grids
         else:
             bits = (
-                8 if op.name in self._only_8_bits else max((grid.bits for grid in grids), default=plan.rest)
+                8 if op.name in self._only_8_bits else max((grid.bits for grid in grids), default=widths.rest)
             )
             grid = self._ranges.grid(op.outputs[0], bits)
         inputs = [self._on(x, grid) if x.is_float else x for x in op.inputs]
@@ -188,7 +186,7 @@ class Quantizer:
         table = constant(grid.encode(values), "int8", grid)
         self._add("GATHER", [table, index], [self._new(op.outputs[0], grid)], options("Gather"))
 
-    def _at_least_a_step(self, x: Any) -> Tensor:
+    def _at_least_a_step(self, x: Any) -> Value:
         """A small divisor may round to zero, which the runtimes treat as an error."""
         floor, result = constant(x.grid.zero_point + 1, x.dtype, x.grid), x.like(grid=x.grid)
         self._add("MAXIMUM", [x, floor], [result])
@@ -203,7 +201,7 @@ class Quantizer:
         low, high = self._ranges.interval(op.outputs[0])
         return grid_for(0, limit, grid.bits) if low >= 0 and high > limit else grid
 
-    def _as_int32(self, x: Tensor) -> Tensor:
+    def _as_int32(self, x: Value) -> Value:
         if x.data is not None:
             return constant(x.data, "int32")
         self._add("CAST", [x], [wide := x.like(dtype=np.dtype("int32"))])
@@ -212,7 +210,7 @@ class Quantizer:
     def _first(self, tensor: Any) -> Any:
         return self._versions[tensor][0] if tensor in self._versions else tensor
 
-    def _in_bits(self, tensor: Tensor, bits: int) -> Any:
+    def _in_bits(self, tensor: Value, bits: int) -> Any:
         if not tensor.is_float:
             return tensor
         ready = (
@@ -220,7 +218,7 @@ class Quantizer:
         )
         return next(ready, None) or self._on(tensor, self._ranges.grid(tensor, bits))
 
-    def _on(self, tensor: Tensor, grid: Any) -> Tensor:
+    def _on(self, tensor: Value, grid: Any) -> Value:
         versions = self._versions.setdefault(tensor, [])
         if found := next((version for version in versions if version.grid == grid), None):
             return found
@@ -230,11 +228,11 @@ class Quantizer:
             self._add("QUANTIZE", [versions[0]], [self._new(tensor, grid)])
         return versions[-1]
 
-    def _new(self, tensor: Tensor, grid: Grid) -> Tensor:
+    def _new(self, tensor: Value, grid: Grid) -> Value:
         self._versions.setdefault(tensor, []).append(tensor.like(dtype=grid.dtype, grid=grid))
         return self._versions[tensor][-1]
 
-    def _add(self, name: str, inputs: list[Any], outputs: list[Tensor], table: Any = None) -> None:
+    def _add(self, name: str, inputs: list[Any], outputs: list[Value], table: Any = None) -> None:
         self._operators.append(Operator(name, inputs, outputs, table))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from kseq.base.ports import Arrays
 from kseq.export.errors import ExportError
 from kseq.export.network import ir as networks
-from kseq.export.network.ir import Grid, Network, Tensor
+from kseq.export.network.ir import Grid, Network, Value
 from kseq.export.network.lowering import COMPARISONS, MOVERS
 from kseq.export.quantize.calibration import Runs
 from kseq.export.runtime.runners import STATE_IN, STATE_OUT
@@ -42,11 +42,11 @@ class Ranges:
     def __init__(self, network: Network, runs: Runs) -> None:
         self._network = network
         self.states = _states(network)
-        self.grams: dict[Tensor, tuple[np.ndarray, int]] = {}
+        self.grams: dict[Value, tuple[np.ndarray, int]] = {}
         clips = _clips(network)
         self._groups = _group(network, clips)
         self._stateful = {self._groups[network.inputs[name]] for name in self.states}
-        self._readers: dict[Tensor, set[str]] = defaultdict(set)
+        self._readers: dict[Value, set[str]] = defaultdict(set)
         self._bounds = {self._groups[tensor]: bounds for tensor, bounds in clips.items()}
         for operator in network.operators:
             for tensor in filter(self._groups.get, operator.inputs) if operator.name not in MOVERS else ():
@@ -55,26 +55,26 @@ class Ranges:
                 self._bounds[self._groups[operator.outputs[0]]] = BOUNDED[operator.name]
         for tensor in filter(self._groups.get, network.outputs.values()):
             self._readers[self._groups[tensor]].add("output")
-        self._own: dict[Tensor, tuple[float, float]] = {}
+        self._own: dict[Value, tuple[float, float]] = {}
         self._intervals = self._measure(runs.sequences)
         for group, (low, high) in self._measure([runs.stream] if runs.stream else []).items():
             within = self._intervals[group]
             limit = _STRETCH * max(-within[0], within[1])
             self._intervals[group] = min(within[0], max(low, -limit)), max(within[1], min(high, limit))
 
-    def readers(self, tensor: Tensor) -> set[str]:
+    def readers(self, tensor: Value) -> set[str]:
         """The operators that compute with the tensor's values."""
         return self._readers[self._groups[tensor]] - {"output"}
 
-    def interval(self, tensor: Tensor) -> tuple[float, float]:
+    def interval(self, tensor: Value) -> tuple[float, float]:
         return self._intervals[self._groups[tensor]]
 
-    def own_grid(self, tensor: Tensor) -> Grid:
+    def own_grid(self, tensor: Value) -> Grid:
         """For a result that can only have 8 bits, and would lose most of them to a wider group."""
         low, high = self._own[tensor]
         return grid_for(low * _HEADROOM[8], high * _HEADROOM[8], 8)
 
-    def grid(self, tensor: Tensor, bits: int) -> Grid:
+    def grid(self, tensor: Value, bits: int) -> Grid:
         if tensor.data is not None:
             return grid_for(tensor.data.min(initial=0), tensor.data.max(initial=0), bits)
         group = self._groups[tensor]
@@ -90,17 +90,17 @@ class Ranges:
         # A state's zero point is 0, so that cleared bytes are the initial state.
         return grid_for(low, high, bits, symmetric=group in self._stateful)
 
-    def _measure(self, runs: Sequence[Arrays]) -> dict[Tensor, tuple[float, float]]:
+    def _measure(self, runs: Sequence[Arrays]) -> dict[Value, tuple[float, float]]:
         network = self._network
         watched = [tensor for tensor in self._groups if tensor.data is None]
-        products: dict[Tensor, set[Tensor]] = defaultdict(set)
+        products: dict[Value, set[Value]] = defaultdict(set)
         for op in network.operators:
             if op.name == "FULLY_CONNECTED" and op.inputs[1].shape[1] <= _LARGEST_GRAM:
                 products[op.inputs[0]].add(op.inputs[1])
         paddings = {
             self._groups.get(op.inputs[0]): op.inputs[1].data for op in network.operators if _tests_value(op)
         }
-        intervals: dict[Tensor, tuple[float, float]] = {}
+        intervals: dict[Value, tuple[float, float]] = {}
         for block in _watch(network, watched, runs):
             for tensor, values in zip(watched, block, strict=True):
                 group = self._groups[tensor]
@@ -130,7 +130,7 @@ def grid_for(low: float, high: float, bits: int, symmetric: bool = False) -> Gri
     return Grid(8, scale, round(-128 - low / scale))
 
 
-def _clips(network: Network) -> dict[Tensor, tuple[float, float]]:
+def _clips(network: Network) -> dict[Value, tuple[float, float]]:
     """The bounds of each MAXIMUM(MINIMUM(x, high), low)."""
     ceilings, found = {}, {}
     for op in network.operators:
@@ -151,12 +151,12 @@ def _tests_value(operator: Any) -> bool:
     return operator.name in ("EQUAL", "NOT_EQUAL") and np.size(operator.inputs[1].data) == 1
 
 
-def _group(network: Network, clips: Container[Tensor]) -> dict[Tensor, Tensor]:
+def _group(network: Network, clips: Container[Value]) -> dict[Value, Value]:
     """Maps each float tensor that is computed or given to one that stands for its group."""
     produced = (tensor for operator in network.operators for tensor in operator.outputs)
     parents = {tensor: tensor for tensor in (*network.inputs.values(), *produced) if tensor.is_float}
 
-    def root(tensor: Tensor) -> Tensor:
+    def root(tensor: Value) -> Value:
         while parents[tensor] is not tensor:
             parents[tensor] = tensor = parents[parents[tensor]]
         return tensor
@@ -171,9 +171,9 @@ def _group(network: Network, clips: Container[Tensor]) -> dict[Tensor, Tensor]:
     return {tensor: root(tensor) for tensor in parents}
 
 
-def _same_at_each_step(network: Network) -> list[list[Tensor]]:
+def _same_at_each_step(network: Network) -> list[list[Value]]:
     """An unrolled step sees too few values to go by, so it pools them with the steps computed alike."""
-    marks: dict[Tensor, int] = {}
+    marks: dict[Value, int] = {}
 
     def mark(tensor: Any) -> int:
         return marks.get(tensor, id(tensor) if tensor is not None and tensor.is_float else 0)
@@ -191,7 +191,7 @@ def _same_at_each_step(network: Network) -> list[list[Tensor]]:
     return list(alike.values())
 
 
-def _watch(network: Network, tensors: Sequence[Tensor], runs: Sequence[Arrays]) -> Iterator[list[np.ndarray]]:
+def _watch(network: Network, tensors: Sequence[Value], runs: Sequence[Arrays]) -> Iterator[list[np.ndarray]]:
     """The values that `tensors` take, for many calls at a time."""
     outputs = network.outputs | {f"watched {index}": tensor for index, tensor in enumerate(tensors)}
     fed = {tensor: name for name, tensor in (*network.outputs.items(), *network.inputs.items())}

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from kseq.export.network.ir import Grid, Tensor, constant
+from kseq.export.network.ir import Grid, Value, constant
 
 _BLOCK = 64
 
 
-def quantized(weights: np.ndarray, axis: int | None, gram: tuple[np.ndarray, int] | None = None) -> Tensor:
+def quantized(weights: np.ndarray, axis: int | None, gram: tuple[np.ndarray, int] | None = None) -> Value:
     """`weights` in int8, with one scale for each index of `axis`, or one for all."""
     others = tuple(other for other in range(weights.ndim) if other != axis)
     largest = np.abs(weights).max(axis=others, keepdims=True)

@@ -8,33 +8,38 @@ from kseq.base.ports import Arrays
 from kseq.export.network import ir as networks
 from kseq.export.network.ir import Network
 from kseq.export.quantize.calibration import Runs
-from kseq.export.quantize.integer import Plan, Quantizer
+from kseq.export.quantize.integer import BitWidths, Quantizer
 from kseq.export.quantize.ranges import Ranges
 from kseq.export.runtime import runners
 
 # From the cheapest to the most exact.
-PLANS = {"int8": (Plan(8, 8, 8), Plan(8, 8, 16), Plan(8, 16, 16)), "int16x8": (Plan(16, 16, 16),)}
-# The error that a cheaper plan may add to any output or state, relative to how much that varies.
+CANDIDATES = {
+    "int8": (BitWidths(8, 8, 8), BitWidths(8, 8, 16), BitWidths(8, 16, 16)),
+    "int16x8": (BitWidths(16, 16, 16),),
+}
+# The error that a cheaper candidate may add to any output or state, relative to how much that varies.
 _AFFORDABLE = 0.03
-_SENSITIVE = 0.1  # A model that even the best plan disturbs this much gets the best plan.
+_SENSITIVE = 0.1  # A model that even the best candidate disturbs this much gets that one.
 _MOST_TRIED = 16
 _CHUNK = 8
 
 
-def integer_file(network: Network, runs: Runs, plans: Sequence[Plan], micro: bool) -> tuple[bytes, Plan]:
+def integer_file(
+    network: Network, runs: Runs, candidates: Sequence[BitWidths], micro: bool
+) -> tuple[bytes, BitWidths]:
     quantizer = Quantizer(network, Ranges(network, runs), micro)
-    *cheaper, best = plans
+    *cheaper, best = candidates
     if micro:  # The conversions between two widths would take more arena than 8-bit products save.
-        cheaper = [plan for plan in cheaper if plan.products == plan.rest]
+        cheaper = [widths for widths in cheaper if widths.products == widths.rest]
     fallback = networks.write(quantizer(best))
     if cheaper:
         trials = [runs.sequences[:_MOST_TRIED], *([[runs.stream]] if runs.stream else [])]
         exact = _results(networks.write(network), trials)
         unavoidable = np.minimum(_errors(exact, _results(fallback, trials)), _SENSITIVE)
-        for plan in cheaper:
-            content = networks.write(quantizer(plan))
+        for widths in cheaper:
+            content = networks.write(quantizer(widths))
             if (_errors(exact, _results(content, trials)) ** 2 - unavoidable**2).max() <= _AFFORDABLE**2:
-                return content, plan
+                return content, widths
     return fallback, best
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kseq.export.network import flatbuffer, ir
-from kseq.export.network.ir import Tensor
+from kseq.export.network.ir import Value
 from kseq.export.quantize import rounding
 from kseq.export.quantize.ranges import grid_for
 
@@ -46,7 +46,7 @@ class _Editor:
             weights = self._weights(index)
             if weights is not None and np.abs(weights).max() <= np.finfo("float16").max:
                 if (index, "float16") not in self._added:
-                    self._added[index, "float16"] = widened = self._add(Tensor(weights.shape, weights.dtype))
+                    self._added[index, "float16"] = widened = self._add(Value(weights.shape, weights.dtype))
                     before.append(self._dequantizing(self._add(ir.constant(weights, "float16")), widened))
                 operator.inputs[position] = self._added[index, "float16"]
         return [*before, operator]
@@ -96,7 +96,7 @@ class _Editor:
         data = ir.tensor_data(self._model, tensor)
         return data if data is not None and data.ndim > 1 and data.size >= _SMALLEST else None
 
-    def _add(self, tensor: Tensor) -> int:
+    def _add(self, tensor: Value) -> int:
         buffer = 0
         if tensor.data is not None:  # Several loops read the same weights.
             buffer = self._buffers.setdefault(content := tensor.data.tobytes(), len(self._model.buffers))

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.lite.python import convert as tflite
 
 from kseq.export.errors import ExportError
 from kseq.export.network import flatbuffer
@@ -14,6 +13,7 @@ from kseq.export.runtime.worker import isolated
 from kseq.export.tflite import loop
 from kseq.export.trace.graph import Graph, nodes_of
 from kseq.export.trace.subject import Subject
+from kseq.private.tensorflow import ConverterError, convert_graphdef
 
 
 def build(subject: Subject) -> bytes:
@@ -39,7 +39,7 @@ def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
     ]
     outputs = [tf.TensorSpec(None, name=name.removesuffix(":0")) for name in graph.output_tensors]
     try:
-        content = tflite.convert_graphdef(
+        content = convert_graphdef(
             definition,
             inputs,
             outputs,
@@ -47,7 +47,7 @@ def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
             enable_dynamic_update_slice=True,
             guarantee_all_funcs_one_use=True,
         )
-    except tflite.ConverterError as error:
+    except ConverterError as error:
         raise ExportError(_explained(str(error))) from error
     model = flatbuffer.read(content)
     for subgraph in model.subgraphs:  # The converter's names grow with each fusion, to more than the weights.

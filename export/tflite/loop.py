@@ -13,12 +13,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python.xla import dynamic_update_slice
 
 from kseq.base.trees import Tensor, map_tensors, select, swap_time_and_batch, tensors_of, with_tensors
 from kseq.cells import Cell
 from kseq.engine import Job, Operands, Result, plain
 from kseq.export.tflite.step import Stepper
+from kseq.private.tensorflow import dynamic_update_slice
 
 _LONGEST_CHUNK = 8
 _CACHE_BYTES = (
@@ -39,7 +39,7 @@ def unrolled(job: Job, operands: Operands) -> Result:
     """No loop at all, for a fixed length. Masks select, which is exact in integers too."""
 
     def scan(
-        step: plain.Step, carry: Any, frames: Any, reverse: bool, project: Project = _same
+        step: plain.ScanStep, carry: Any, frames: Any, reverse: bool, project: Project = _same
     ) -> tuple[Any, Any]:
         return plain.unrolled(step, carry, project(frames), reverse)
 
@@ -87,7 +87,7 @@ def with_shortcut(
 
 
 def _scan(
-    step: plain.Step, carry: Any, frames: Any, reverse: bool, chunk: int, project: Project = _same
+    step: plain.ScanStep, carry: Any, frames: Any, reverse: bool, chunk: int, project: Project = _same
 ) -> tuple[Any, Any]:
     """A `plain.Scan` of `project(frames)`, in iterations of `chunk` steps and then of single steps."""
     first = tensors_of(frames)[0]

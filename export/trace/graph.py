@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from kseq.base.ports import Port
+from kseq.private.tensorflow import convert_variables_to_constants_v2, drop_runtime_hints
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,7 @@ def freeze(function: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Sequ
             node.attr.clear()
             node.attr["dtype"].type = captured[node.name].dtype.as_datatype_enum
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured[node.name]))
-    for part in (*nodes_of(definition), *definition.library.function):
-        part.attr.pop("_lower_using_switch_merge", None)  # Converters need loops and branches whole,
-        part.attr.pop("_XlaMustCompile", None)  # and other functions inlined.
-        part.attr.pop("_noinline", None)
+    drop_runtime_hints([*nodes_of(definition), *definition.library.function])
     return Graph(
         definition.SerializeToString(),
         list(inputs),

@@ -7,19 +7,19 @@ little is shared with the trace that becomes the file.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from kseq.base.ports import Arrays, Port, name_outputs
+from kseq.base.walking import any_layer_has, call_for_inference, is_half_precision
 from kseq.engine import plain
 from kseq.export.errors import as_export_error
 from kseq.export.trace.graph import dtype_in_file
 from kseq.export.trace.weights import initial_values, running_on, variables_of
+from kseq.private.keras import TIME_DISTRIBUTED_CALL, fewer_checks, without_cudnn
 from kseq.private.patching import redirect
-from kseq.streaming.chunking import call_for_inference
-from kseq.streaming.inputs import ModelInputs, is_half_precision
-from kseq.streaming.rerouting import Rerouting, fewer_checks, without_cudnn
+from kseq.streaming.inputs import ModelInputs
+from kseq.streaming.rerouting import Rerouting
 
 
 class Reference:
@@ -31,7 +31,7 @@ class Reference:
         self._values = initial_values(self._model, self._variables)
         self._random = np.random.default_rng(0)
         self._traces: dict[Any, Any] = {}
-        self.unrolls = any(getattr(layer, "unroll", False) for layer in self._model._flatten_layers())
+        self.unrolls = any_layer_has(self._model, "unroll")
 
     def __call__(self, inputs: Arrays, noise: float = 0.0, eagerly: bool = False) -> Arrays:
         """`noise` disturbs each weight by that share. `eagerly` is slow, but involves no trace at all."""
@@ -59,8 +59,7 @@ class Reference:
     def _call(self, tensors: Sequence[Any], values: Sequence[Any]) -> Any:
         replacements = {**without_cudnn(), **fewer_checks()}
         if not tf.executing_eagerly():  # Keras would trace the inner layer once for each step.
-            target = keras.layers.TimeDistributed, "call"
-            replacements[target] = Rerouting({}).replacements()[target]
+            replacements[TIME_DISTRIBUTED_CALL] = Rerouting({}).replacements()[TIME_DISTRIBUTED_CALL]
         named = {port.name: tensor for port, tensor in zip(self._ports, tensors, strict=True)}
         # Half precision is a way to train. The file computes in float32, and so does its standard.
         with (

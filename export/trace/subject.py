@@ -10,20 +10,22 @@ import tensorflow as tf
 
 import kseq
 from kseq.base.ports import Arrays, Port, by_name, name_outputs
+from kseq.base.walking import call_for_inference
 from kseq.convert import twin_cell
 from kseq.engine import plain
-from kseq.engine.dispatch import Runner
-from kseq.export import lowering
+from kseq.engine.dispatch import JobRunner
 from kseq.export.errors import ExportError, as_export_error
 from kseq.export.options import Options
 from kseq.export.runtime.runners import STATE_IN, STATE_OUT
+from kseq.export.trace import substitutes
 from kseq.export.trace.graph import Graph, dtype_in_file, freeze
 from kseq.export.trace.reference import Reference, as_arrays
 from kseq.export.trace.weights import check_weights, initial_values, running_on, variables_of
+from kseq.private.keras import layers_in, without_cudnn
 from kseq.private.patching import redirect
-from kseq.streaming.chunking import Chunked, call_for_inference
+from kseq.streaming.chunking import Chunked
 from kseq.streaming.inputs import ModelInputs
-from kseq.streaming.rerouting import Rerouting, without_cudnn
+from kseq.streaming.rerouting import Rerouting
 
 
 class Subject:
@@ -102,7 +104,7 @@ class Subject:
 
     def trace(
         self,
-        runner: Runner,
+        runner: JobRunner,
         batch: int | None = None,
         length: int | None = None,
         around: Callable[..., Any] | None = None,
@@ -118,11 +120,11 @@ class Subject:
         call = functools.partial(self._call, runner)
         with (
             as_export_error(f"The model {self.model.name!r} could not be traced: "),
-            redirect(lowering.replacements()),
+            redirect(substitutes.REPLACEMENTS),
         ):
             return freeze(functools.partial(around, call) if around else call, ports)
 
-    def _call(self, runner: Runner, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    def _call(self, runner: JobRunner, tensors: Mapping[str, Any]) -> dict[str, Any]:
         values = [tf.constant(value.astype(dtype_in_file(value), copy=False)) for value in self._values]
         with running_on(self._variables, values, runner, in_float32=True):
             if self._chunked:
@@ -155,8 +157,6 @@ class Subject:
 
 def _twins(model: Any) -> dict[int, kseq.Cell]:
     """For each Keras layer's id, the kseq cell that computes what its own does, if there is one."""
-    stock = [
-        layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN) and layer.built
-    ]
+    stock = [layer for layer in layers_in(model, keras.layers.RNN) if layer.built]
     twins = {id(layer): twin_cell(layer.cell) for layer in stock if not isinstance(layer.cell, kseq.Cell)}
     return {key: cell for key, cell in twins.items() if cell is not None}

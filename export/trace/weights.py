@@ -9,10 +9,11 @@ import keras
 import numpy as np
 
 from kseq import engine
-from kseq.engine.dispatch import Runner
+from kseq.engine.dispatch import JobRunner
 from kseq.export.errors import ExportError
 from kseq.layers import reset_states
-from kseq.private.patching import defined, redirect
+from kseq.private.keras import all_in_float32, layers_in
+from kseq.private.patching import redirect
 
 MAX_BYTES = 2**31 - 2**24  # A flatbuffer or a protobuf holds 2 GB, and the graph needs some of that.
 
@@ -38,9 +39,7 @@ def check_weights(model: Any) -> None:
 
 def variables_of(model: Any) -> list[Any]:
     """Keras leaves what its stateful layers carry out of `model.variables`."""
-    stock = [
-        layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN) and layer.stateful
-    ]
+    stock = [layer for layer in layers_in(model, keras.layers.RNN) if layer.stateful]
     return [*model.variables, *keras.tree.flatten([layer.states or [] for layer in stock])]
 
 
@@ -53,18 +52,11 @@ def initial_values(model: Any, variables: Sequence[Any]) -> list[np.ndarray]:
 
 @contextlib.contextmanager
 def running_on(
-    variables: Sequence[Any], values: Sequence[Any], runner: Runner, in_float32: bool
+    variables: Sequence[Any], values: Sequence[Any], runner: JobRunner, in_float32: bool
 ) -> Iterator[None]:
     """Variables read as `values`, what is assigned to them is thrown away, and `runner` runs every cell."""
-
-    def as_float32(original: Any, owner: Any) -> Any:
-        dtype = original(owner)
-        return "float32" if dtype in ("float16", "bfloat16", "float64") else dtype
-
-    dtypes = [(keras.DTypePolicy, name) for name in ("compute_dtype", "variable_dtype")]
-    dtypes += [defined(kind, "dtype") for kind in (keras.Variable, keras.KerasTensor)]
     with (
-        redirect(dict.fromkeys(dtypes if in_float32 else (), as_float32)),
+        redirect(all_in_float32() if in_float32 else {}),
         engine.override(runner),
         keras.StatelessScope(list(zip(variables, values, strict=True)), initialize_variables=False),
     ):

@@ -6,8 +6,8 @@ import sys
 from typing import Any, Self
 
 import keras
-from keras.src.backend.common import global_state
-from keras.src.utils import tracking
+
+from kseq.private.keras import children, is_saving_a_file, own_variable_count, show_to_checkpoints
 
 register = keras.saving.register_keras_serializable("kseq")
 
@@ -47,21 +47,13 @@ class SavesArguments(keras.layers.Layer):
 
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
         weight = super().add_weight(*args, **kwargs)
-        self.show_to_checkpoints(
-            weight, f"weight_{len(self._trainable_variables + self._non_trainable_variables)}"
-        )
+        show_to_checkpoints(self, weight, f"weight_{own_variable_count(self)}")
         return weight
-
-    def show_to_checkpoints(self, part: keras.Variable | keras.layers.Layer, key: str) -> None:
-        """TensorFlow's checkpoints and SavedModels find attributes, but nothing in a list or a store."""
-        if keras.backend.backend() == "tensorflow":
-            with tracking.DotNotTrackScope():  # Or Keras would take a carried state for a weight.
-                self._track_trackable(part, f"kseq_{key}")
 
     def share_freezing(self) -> None:
         """Passes `trainable=False` on to the layers inside, which Keras's constructor does not."""
         if not self.trainable:
-            for layer in self._layers:
+            for layer in children(self):
                 layer.trainable = False
 
     def get_config(self) -> dict[str, Any]:
@@ -72,30 +64,7 @@ class SavesArguments(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Self:
         known = _defined_classes(config) | (custom_objects or {})
-        return _construct(
-            cls, {k: keras.saving.deserialize_keras_object(v, known) for k, v in config.items()}
-        )
-
-
-def fresh_copy(value: Any, **changes: Any) -> Any:
-    """A layer like `value`, with `changes` to its arguments, that will draw weights of its own.
-
-    kseq's layers and cells are copied without a config, so they may hold lambdas and local classes.
-    """
-    if isinstance(value, SavesArguments):
-        common = {"name": value.name, "trainable": value.trainable, "dtype": value.dtype_policy}
-        return _construct(type(value), fresh_copy(value.constructor_arguments() | common | changes))
-    if isinstance(value, keras.layers.Layer):
-        classes = {keras.saving.get_registered_name(type(x)): type(x) for x in value._flatten_layers()}
-        with keras.saving.custom_object_scope(classes):
-            return type(value).from_config(_unshared(value.get_config()))
-    if isinstance(value, keras.initializers.Initializer):  # One instance always draws the same numbers.
-        return type(value).from_config(value.get_config())
-    if isinstance(value, dict):
-        return {key: fresh_copy(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(fresh_copy, value))
-    return value
+        return construct(cls, {k: keras.saving.deserialize_keras_object(v, known) for k, v in config.items()})
 
 
 def _positional_names(cls: type) -> list[str]:
@@ -110,7 +79,7 @@ def _positional_names(cls: type) -> list[str]:
     return list(names)
 
 
-def _construct(cls: Any, arguments: dict[str, Any]) -> Any:
+def construct(cls: Any, arguments: dict[str, Any]) -> Any:
     parameters = inspect.signature(cls.__init__).parameters
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
         return cls(**arguments)
@@ -131,8 +100,7 @@ def _serialize(name: str, value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_serialize(name, item) for item in value)
     config = keras.saving.serialize_keras_object(value)
-    saving_a_file = global_state.get_global_attribute("shared_objects/id_to_config_map") is not None
-    if saving_a_file and isinstance(value, keras.layers.Layer):
+    if isinstance(value, keras.layers.Layer) and is_saving_a_file():
         # Keras marks a shared layer only when it meets it again, by when it has copied the first config.
         config["shared_object_id"] = id(value)
     return config
@@ -153,10 +121,3 @@ def _defined_classes(config: Any) -> dict[str, type]:
         if unregistered and isinstance(cls, type) and issubclass(cls, SavesArguments):
             found[name] = cls
     return found
-
-
-def _unshared(config: Any) -> Any:
-    """A config without the marks that would make a copy share the original's layers, or come out built."""
-    if isinstance(config, dict):
-        return {k: _unshared(v) for k, v in config.items() if k not in ("shared_object_id", "build_config")}
-    return [_unshared(item) for item in config] if isinstance(config, list) else config

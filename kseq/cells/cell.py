@@ -14,6 +14,7 @@ from kseq.base.trees import Shape, Tensor
 from kseq.cells import precision, products
 from kseq.cells.gate import Gate, Layout, RunningGate, SurveyingGate
 from kseq.cells.store import GateStore, GateWeights
+from kseq.private.keras import children, layers_in, never_autocast, show_to_checkpoints
 
 State = tuple[Tensor, ...]
 
@@ -217,7 +218,7 @@ class Cell(arguments.SavesArguments):
         return input_shape[1]
 
     def _set_precision_of_parts(self) -> None:
-        for layer in self._flatten_layers(include_self=False):
+        for layer in layers_in(self):
             if not isinstance(layer, Cell):
                 precision.compute_in(layer, self.state_dtype)
 
@@ -253,10 +254,10 @@ class Cell(arguments.SavesArguments):
             self._set_precision_of_parts()
             progress.layouts = {training: self._survey(training) for training in (False, True)}
             progress.store = self._make_store(list(progress.layouts.values()))
-            for index, layer in enumerate(self._layers):
-                self.show_to_checkpoints(layer, f"layer_{index}")
+            for index, layer in enumerate(children(self)):
+                show_to_checkpoints(self, layer, f"layer_{index}")
             for weight in self.weights:
-                weight._autocast = False  # Or Keras would narrow it inside a mixed-precision layer.
+                never_autocast(weight)  # Or Keras would narrow it inside a mixed-precision layer.
         return progress.store
 
     def _make_store(self, layouts: Sequence[Layout]) -> GateStore:

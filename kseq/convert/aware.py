@@ -6,18 +6,20 @@ from typing import Any
 import keras
 from keras import ops
 
-from kseq.base.arguments import fresh_copy, register
+from kseq.base.arguments import register
+from kseq.base.copying import copy_variables, fresh_copy
 from kseq.base.trees import Shape, Tensor, map_tensors
+from kseq.base.walking import describe
 from kseq.cells import Cell, Gate
 from kseq.cells.cell import State
 from kseq.cells.store import GateWeights
 from kseq.cells.wrapper import Wrapper
 from kseq.convert import rebuilding
-from kseq.convert.copying import copy_variables, describe
 from kseq.convert.importing import from_keras
 from kseq.convert.masks import KerasMasks
-from kseq.convert.twin import LOOP_OPTIONS, built_shape, common, directions
+from kseq.convert.twin import LOOP_OPTIONS, common, directions
 from kseq.layers import RNN, Bidirectional, Recurrent, Stacked
+from kseq.private.keras import built_shape, layers_in
 
 _STEPS = 127
 
@@ -72,7 +74,7 @@ def quantization_aware(model: Any, limit: float = 4.0) -> Any:
     Train it for a while, then export it with `quantize="int8"`: the file has 8 bits throughout, and each
     state has the range that was learned. `limit` is where those ranges start.
     """
-    if any(isinstance(layer, keras.layers.RNN) for layer in getattr(model, "_flatten_layers", list)()):
+    if layers_in(model, keras.layers.RNN):
         model = from_keras(model)
     return _Rewrapper(limit).run(model)
 

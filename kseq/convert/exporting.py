@@ -4,14 +4,14 @@ import inspect
 from typing import Any
 
 import keras
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from kseq.base.trees import Tensor
+from kseq.base.walking import any_layer_has, describe
 from kseq.cells import Cell
 from kseq.convert import masks, rebuilding, stock
-from kseq.convert.copying import describe
-from kseq.convert.twin import built_shape, directions
+from kseq.convert.twin import directions
 from kseq.layers import Recurrent, Stacked
+from kseq.private.keras import built_shape, get_keras_mask, layers_in, set_keras_mask
 
 
 def to_keras(layer_or_model: Any, *, masked_inputs: bool = False) -> Any:
@@ -46,7 +46,7 @@ class _Exporter(rebuilding.Rebuilder):
         return stock.stock_layer(layer, id(layer) in self.reached)
 
     def rebuild(self, model: Any) -> keras.Model:
-        outer, self._flat = self._flat, any(map(self._routes_mask, model._flatten_layers()))
+        outer, self._flat = self._flat, any(map(self._routes_mask, layers_in(model)))
         try:
             if self._flat or any(isinstance(layer, Stacked | masks.DropMask) for layer in model.layers):
                 return self.as_functional(model)
@@ -72,7 +72,7 @@ class _Exporter(rebuilding.Rebuilder):
         options = {"training": given["training"]} if given.get("training") else {}
         if isinstance(operation, Stacked):
             masked = id(operation) in self.reached
-            return operation._packed(
+            return operation.packed(
                 *self._stack(operation, x, state, mask, operation.return_sequences, masked, options)
             )
         return self._apply(operation, self.convert(operation), x, state, mask, options)
@@ -87,12 +87,12 @@ class _Exporter(rebuilding.Rebuilder):
         self, ours: Any, theirs: Any, x: Tensor, state: Any, mask: Any, options: dict[str, Any]
     ) -> Any:
         if state is not None:
-            options = options | {"initial_state": ours._checked_state(state, None)}
+            options = options | {"initial_state": ours.checked_state(state, None)}
         if mask is not None and directions(theirs)[0].go_backwards:
             theirs.supports_masking = False  # Keras would pass the mask on unreversed.
         outputs = self._named(theirs)(x, mask=mask, **options)
         if mask is not None and theirs.return_sequences:
-            for output in keras.tree.flatten(outputs)[: ours._output_count]:
+            for output in keras.tree.flatten(outputs)[: ours.output_count]:
                 set_keras_mask(output, ours.output_mask_for(mask))  # Later layers record it as an argument.
         return outputs
 
@@ -107,7 +107,7 @@ class _Exporter(rebuilding.Rebuilder):
         options: dict[str, Any],
     ) -> tuple[Tensor, list[Any]]:
         states = []
-        initial_states = stack.states_by_part(stack._checked_state(state, None))
+        initial_states = stack.states_by_part(stack.checked_state(state, None))
         for index, (layer, initial) in enumerate(zip(stack.layers, initial_states, strict=True)):
             whole, dropped = sequences or index < len(stack.layers) - 1, x
             if index and stack.dropout:
@@ -133,14 +133,14 @@ class _Exporter(rebuilding.Rebuilder):
         return x, states
 
     def _stack_alone(self, stack: Stacked) -> keras.Model:
-        if not stack.built or any(getattr(layer, "go_backwards", False) for layer in stack._flatten_layers()):
+        if not stack.built or any_layer_has(stack, "go_backwards"):
             raise ValueError(
                 f"Cannot convert {describe(stack)} on its own unless it is built and runs forward only. "
                 "Convert the model that holds it."
             )
         batch, _, *features = built_shape(stack)
         x = keras.Input(batch_shape=(batch if stack.stateful else None, None, *features), name="sequences")
-        outputs = stack._packed(*self._stack(stack, x, None, None, stack.return_sequences, True, {}))
+        outputs = stack.packed(*self._stack(stack, x, None, None, stack.return_sequences, True, {}))
         return keras.Model(x, outputs, name=stack.name)
 
     def _named(self, layer: Any) -> Any:

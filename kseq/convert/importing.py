@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
+from kseq.base.walking import describe
 from kseq.convert import cells, masks, rebuilding
-from kseq.convert.copying import describe
 from kseq.convert.twin import STOCK_LAYERS, twin, twin_cell
 
 
@@ -71,7 +71,7 @@ class _Importer(rebuilding.Rebuilder):
         outputs = new(*args, **kwargs)
         if "drops_mask" not in quirks:
             return outputs
-        flat, count = keras.tree.flatten(outputs), new._output_count
+        flat, count = keras.tree.flatten(outputs), new.output_count
         return keras.tree.pack_sequence_as(
             outputs, [self._drop(operation)(y) for y in flat[:count]] + flat[count:]
         )

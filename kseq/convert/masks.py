@@ -13,9 +13,10 @@ from keras import ops
 
 from kseq.base.arguments import SavesArguments, register
 from kseq.base.trees import Shape, Tensor, select
-from kseq.convert.twin import built_shape, directions
+from kseq.convert.twin import directions
 from kseq.layers import Recurrent
-from kseq.layers.bidirectional import _MERGES
+from kseq.layers.bidirectional import MERGES
+from kseq.private.keras import built_shape
 
 # The ways in which a Keras layer may differ from its twin, and how a warning words each.
 QUIRKS = {
@@ -73,7 +74,7 @@ class KerasMasks(SavesArguments):
         self, sequences: Tensor, initial_state: Any = None, mask: Tensor | None = None, training: bool = False
     ) -> Any:
         layer, mask = self.layer, keras.tree.flatten(mask)[0]
-        mask = None if mask is None else layer._checked_mask(mask, sequences)
+        mask = None if mask is None else layer.checked_mask(mask, sequences)
         if mask is not None and "zeroes_mirrored" in self.quirks:
             return _zeroed_by_mirror(layer, sequences, initial_state, mask, training)
         outputs = layer(without_mask(sequences), initial_state=initial_state, mask=mask, training=training)
@@ -87,7 +88,7 @@ class KerasMasks(SavesArguments):
     def compute_mask(self, sequences: Tensor, mask: Any) -> Any:
         if "drops_mask" in self.quirks or not self.layer.return_sequences:
             return None
-        return [keras.tree.flatten(mask)[0]] * self.layer._output_count
+        return [keras.tree.flatten(mask)[0]] * self.layer.output_count
 
     def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Any = None) -> Any:
         return self.layer.compute_output_shape(sequences_shape)
@@ -102,14 +103,14 @@ class KerasMasks(SavesArguments):
 
 
 def _zeroed_by_mirror(layer: Any, sequences: Tensor, initial_state: Any, mask: Tensor, training: bool) -> Any:
-    state = layer._checked_state(initial_state, sequences.shape[0])
+    state = layer.checked_state(initial_state, sequences.shape[0])
     outputs, states = [], []
     for part, initial in zip(directions(layer), layer.states_by_part(state) or [state], strict=True):
         output, final = part.sweep(sequences, initial, mask, (), bool(training), True)
         outputs.append(select(mask, output))
         states += final
-    merged = _MERGES[layer.merge_mode](outputs[0], ops.flip(outputs[1], 1)) if layer.parts else outputs[0]
-    return layer._packed(merged, states)
+    merged = MERGES[layer.merge_mode](outputs[0], ops.flip(outputs[1], 1)) if layer.parts else outputs[0]
+    return layer.packed(merged, states)
 
 
 def value_quirks(layer: Any) -> set[str]:

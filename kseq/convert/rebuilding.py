@@ -7,11 +7,21 @@ from typing import Any
 
 import keras
 from keras import ops
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.models.functional import Functional
 
-from kseq.convert.copying import copy_layer, copy_variables, describe
+from kseq.base.copying import copy_layer, copy_variables
+from kseq.base.walking import describe
 from kseq.convert.twin import common
+from kseq.private.keras import (
+    Functional,
+    get_keras_mask,
+    graph_of,
+    is_optional,
+    layers_in,
+    run_functional,
+    set_keras_mask,
+    set_own_trainable,
+    trace_symbolically,
+)
 
 # call(operation, *args, **kwargs) takes the place of operation(*args, **kwargs).
 Call = Callable[..., Any]
@@ -36,25 +46,23 @@ def run_graph(model: Any, inputs: Any, call: Call, mask: Any = None) -> Any:
         return inputs
     if isinstance(inputs, dict) and not isinstance(model.input, dict):
         inputs = [inputs[x.name] for x in model.inputs]
-    return model._run_through_graph(inputs, operation_fn=lambda operation: operation, call_fn=call)
+    return run_functional(model, inputs, call)
 
 
 def inputs_of(model: Any) -> Any:
     """New symbolic inputs with the structure, names, shapes and types of the model's."""
-    graph = model._functional if isinstance(model, keras.Sequential) else model
-    if graph is None:
+    if (graph := graph_of(model)) is None:
         raise ValueError(
             f"Cannot convert {describe(model)}: its input is not known yet. Start it with a `keras.Input`, "
             "or call it once."
         )
 
     def like(x: keras.KerasTensor) -> keras.KerasTensor:
-        optional = getattr(x._keras_history.operation, "optional", False)
         return keras.Input(
-            batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name, optional=optional
+            batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name, optional=is_optional(x)
         )
 
-    return keras.tree.map_structure(like, graph._inputs_struct)
+    return keras.tree.map_structure(like, graph.input)
 
 
 def survey_masks(model: Any, masked_inputs: bool) -> dict[int, bool]:
@@ -79,7 +87,7 @@ def survey_masks(model: Any, masked_inputs: bool) -> dict[int, bool]:
         return run_graph(model, inputs, observe)
 
     with warnings.catch_warnings(action="ignore"):  # Keras's own, about the masks that it destroys.
-        keras.src.backend.compute_output_spec(run, inputs_of(model))
+        trace_symbolically(run, inputs_of(model))
     return reached
 
 
@@ -145,7 +153,7 @@ class Rebuilder:
     def rebuild(self, model: Any) -> keras.Model:
         if not isinstance(model, keras.Sequential):
             return self.as_functional(model)
-        start = [] if model._functional is None else [inputs_of(model)]
+        start = [] if graph_of(model) is None else [inputs_of(model)]
         return keras.Sequential(
             start + [new for layer in model.layers for new in self.in_sequence(layer)], name=model.name
         )
@@ -159,7 +167,7 @@ class Rebuilder:
             return copy_layer(layer)
         if is_graph(layer):
             model = self.rebuild(layer)
-            model._trainable = layer.trainable  # The setter would overwrite each layer's own.
+            set_own_trainable(model, layer.trainable)
             return model
         if type(layer) is keras.layers.TimeDistributed:
             self.survey(layer.layer, id(layer) in self.reached)
@@ -170,7 +178,7 @@ class Rebuilder:
             return copy
         if self.replaces(layer):
             return self.replace(layer)
-        if inner := next(filter(self.replaces, layer._flatten_layers()), None):
+        if inner := next(filter(self.replaces, layers_in(layer)), None):
             raise ValueError(
                 f"Cannot convert {describe(layer)}: it calls {describe(inner)} from code of its own, which "
                 "cannot be rewritten. Convert that layer alone, and put it in place."

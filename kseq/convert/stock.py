@@ -5,9 +5,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from kseq.base.copying import copy_layer, copy_variables
+from kseq.base.walking import describe
 from kseq.cells import Cell
 from kseq.convert import cells, masks
-from kseq.convert.copying import copy_layer, copy_variables, describe
 from kseq.convert.twin import LOOP_OPTIONS, build_like, common, directions
 from kseq.layers import GRU, LSTM, RNN, Bidirectional, SimpleRNN, SimplifiedGRU
 

@@ -6,10 +6,12 @@ from typing import Any
 import keras
 from keras import ops
 
+from kseq.base.copying import copy_layer, copy_variables
+from kseq.base.walking import describe
 from kseq.cells import Cell, GRUCell, LSTMCell, SimpleRNNCell
 from kseq.convert import cells
-from kseq.convert.copying import copy_layer, copy_variables, describe
 from kseq.layers import GRU, LSTM, RNN, Bidirectional, Recurrent, SimpleRNN, Stacked
+from kseq.private.keras import built_shape
 
 STOCK_LAYERS = (keras.layers.RNN, keras.layers.Bidirectional)
 LOOP_OPTIONS = (
@@ -108,11 +110,6 @@ def leaf_cells(layer: Any) -> Iterator[Any]:
         return
     for part in parts:
         yield from leaf_cells(part)
-
-
-def built_shape(layer: Any) -> Any:
-    """The shape of the sequences that a layer was built for."""
-    return tuple(next(iter(layer._build_shapes_dict.values())))
 
 
 def build_like(source: Any, target: Any, fill: Callable[[Any, Any], None]) -> None:

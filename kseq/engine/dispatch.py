@@ -12,11 +12,11 @@ from kseq.engine.job import Execution, Job, Operands, Result
 from kseq.engine.probe import probe
 from kseq.engine.recompute import with_segment_mask
 
-Runner = Callable[[Job, Operands], Result]
+JobRunner = Callable[[Job, Operands], Result]
 
 PATHS = ("auto", "xla", "plain")
 
-_runner: contextvars.ContextVar[Runner | None] = contextvars.ContextVar("kseq_runner", default=None)
+_runner: contextvars.ContextVar[JobRunner | None] = contextvars.ContextVar("kseq_runner", default=None)
 _requested = [os.environ.get("KSEQ_PATH", "auto")]
 
 
@@ -32,7 +32,7 @@ def use_path(path: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def override(runner: Runner) -> Iterator[None]:
+def override(runner: JobRunner) -> Iterator[None]:
     """Within this block, on this thread, `runner` runs every job. Exporters supply their own loops so."""
     token = _runner.set(runner)
     try:

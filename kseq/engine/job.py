@@ -11,6 +11,7 @@ from keras import ops
 from kseq.base.trees import Tensor
 from kseq.cells.cell import Cell, Dropout, State
 from kseq.cells.store import GateWeights
+from kseq.private.keras import layers_in
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Execution(NamedTuple):
 def settings_of(cell: Cell) -> tuple[Any, ...]:
     """The plain attributes of a cell and its sub-layers. What was compiled before one changed is stale."""
     plain = bool, int, float, str, types.FunctionType
-    entries = (entry for part in cell._flatten_layers() for entry in vars(part).items())
+    entries = (entry for part in layers_in(cell) for entry in vars(part).items())
     # Keras 3.15 gives each layer a `quantize` function of its own.
     return tuple((k, v) for k, v in entries if k[0] != "_" and k != "quantize" and isinstance(v, plain))
 

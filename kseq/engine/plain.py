@@ -7,15 +7,17 @@ import keras
 from keras import ops
 
 from kseq.base.trees import Tensor, map_tensors, select, swap_time_and_batch
+from kseq.base.walking import accepted
 from kseq.cells import products
 from kseq.cells.cell import Cell
 from kseq.engine.backend import backend
 from kseq.engine.job import Job, Operands, Result, take_step
+from kseq.private.keras import layers_in
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+ScanStep = Callable[[Any, Any], tuple[Any, Any]]
 # scan(step, carry, frames, reverse) -> (carry, stacked), where step(carry, frame) -> (carry, kept).
 # Frames and what is kept are trees of tensors or None, with time as the first axis.
-Scan = Callable[[Step, Any, Any, bool], tuple[Any, Any]]
+Scan = Callable[[ScanStep, Any, Any, bool], tuple[Any, Any]]
 # Is called within each step of a kseq cell, with what its gates recorded.
 Observe = Callable[[dict[str, Tensor]], None]
 
@@ -27,7 +29,7 @@ def run(job: Job, operands: Operands, scan: Scan | None = None, observe: Observe
     return _run_keras_cell(job, operands, scan)
 
 
-def unrolled(step: Step, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
+def unrolled(step: ScanStep, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
     """A `Scan` with no loop in it, for a known, non-zero length."""
     leaves = keras.tree.flatten(frames)
     steps = next(leaf for leaf in leaves if leaf is not None).shape[0]
@@ -61,9 +63,7 @@ def _run_cell(job: Job, operands: Operands, scan: Scan, observe: Observe | None)
 
 def _run_keras_cell(job: Job, operands: Operands, scan: Scan) -> Result:
     cell = job.cell
-    options: dict[str, Any] = (
-        {"training": job.training} if getattr(cell, "_call_has_training_arg", False) else {}
-    )
+    options = accepted(cell, training=job.training) if isinstance(cell, keras.layers.Layer) else {}
     if operands.constants:
         options["constants"] = list(operands.constants)
 
@@ -91,7 +91,7 @@ def _run_keras_cell(job: Job, operands: Operands, scan: Scan) -> Result:
 
 
 def _forget_dropout(cell: Any) -> None:
-    for layer in cell._flatten_layers() if isinstance(cell, keras.layers.Layer) else ():
+    for layer in layers_in(cell):
         if hasattr(layer, "reset_dropout_mask"):
             layer.reset_dropout_mask()
             layer.reset_recurrent_dropout_mask()

@@ -6,12 +6,13 @@ from typing import Any
 from keras import ops
 
 from kseq import engine
-from kseq.base.arguments import fresh_copy, register
+from kseq.base.arguments import register
+from kseq.base.copying import fresh_copy
 from kseq.base.trees import Shape, Tensor
 from kseq.layers.recurrent import Recurrent
 from kseq.layers.rnn import RNN
 
-_MERGES: dict[str | None, Callable[[Tensor, Tensor], Any]] = {
+MERGES: dict[str | None, Callable[[Tensor, Tensor], Any]] = {
     "concat": lambda forward, backward: ops.concatenate([forward, backward], axis=-1),
     "sum": lambda forward, backward: forward + backward,
     "mul": lambda forward, backward: forward * backward,
@@ -48,9 +49,9 @@ class Bidirectional(Recurrent):
                     f"Received: {given!r}. Convert a Keras layer with `kseq.from_keras`; for depth, put "
                     "Bidirectional layers in Stacked."
                 )
-        if merge_mode not in list(_MERGES):
+        if merge_mode not in list(MERGES):
             raise ValueError(
-                f"`merge_mode` must be one of {list(_MERGES)}. Received: merge_mode={merge_mode!r}"
+                f"`merge_mode` must be one of {list(MERGES)}. Received: merge_mode={merge_mode!r}"
             )
         super().__init__(**{"dtype": layer.dtype_policy, **kwargs})
         self.merge_mode = merge_mode
@@ -130,8 +131,8 @@ class Bidirectional(Recurrent):
                 output = ops.flip(output, 1)
             outputs.append(ops.cast(output, self.compute_dtype))
             states += final
-        return _MERGES[self.merge_mode](*outputs), states
+        return MERGES[self.merge_mode](*outputs), states
 
     @property
-    def _output_count(self) -> int:
+    def output_count(self) -> int:
         return 2 if self.merge_mode is None else 1

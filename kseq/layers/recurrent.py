@@ -11,6 +11,7 @@ from kseq.base.trees import Shape, Tensor
 from kseq.cells.cell import Cell, refuse_keras_weights
 from kseq.engine import Execution
 from kseq.layers.start import with_rows
+from kseq.private.keras import layers_in
 
 
 class Recurrent(SavesArguments):
@@ -87,8 +88,8 @@ class Recurrent(SavesArguments):
 
     def share_policy(self) -> None:
         """Passes this layer's dtype policy on to the kseq layers and cells in it that have no weights yet."""
-        for layer in self._flatten_layers(include_self=False):
-            if isinstance(layer, Recurrent | Cell) and not layer.weights:
+        for layer in layers_in(self, Recurrent | Cell)[1:]:
+            if not layer.weights:
                 layer.dtype_policy = self.dtype_policy
 
     def get_initial_state(self, batch_size: Tensor) -> list[Any]:
@@ -116,33 +117,33 @@ class Recurrent(SavesArguments):
                 "put a Masking layer first."
             )
         self.check_rank(first.shape)
-        mask = self._checked_mask(masks[0], first) if masks else None
-        state = self._checked_state(initial_state, first.shape[0])
+        mask = self.checked_mask(masks[0], first) if masks else None
+        state = self.checked_state(initial_state, first.shape[0])
         output, states = self.sweep(
             sequences, state, mask, as_list(constants), bool(training), self.return_sequences
         )
-        return self._packed(output, states)
+        return self.packed(output, states)
 
     def compute_mask(self, sequences: Any, mask: Any) -> Any:
         mask = keras.tree.flatten(mask)[0] if self.return_sequences else None
         if mask is not None:
             mask = self.output_mask_for(_as_mask(mask))
-        return self._packed((mask, mask) if self._output_count > 1 else mask, [None] * len(self.state_names))
+        return self.packed((mask, mask) if self.output_count > 1 else mask, [None] * len(self.state_names))
 
     def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Any = None) -> Any:
         states = keras.tree.map_structure(lambda spec: spec.shape, self.state_specs(sequences_shape[0]))
-        return self._packed(self.output_shape_for(sequences_shape, self.return_sequences), states)
+        return self.packed(self.output_shape_for(sequences_shape, self.return_sequences), states)
 
     def compute_output_spec(
         self, sequences: Any, initial_state: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         first = keras.tree.flatten(sequences)[0]
         self.check_rank(first.shape)
-        self._checked_state(initial_state, first.shape[0])
+        self.checked_state(initial_state, first.shape[0])
         shapes = keras.tree.map_structure(lambda tensor: tensor.shape, sequences)
         shape = self.output_shape_for(shapes, self.return_sequences)
         output = keras.tree.map_shape_structure(lambda s: keras.KerasTensor(s, self.compute_dtype), shape)
-        return self._packed(output, self.state_specs(first.shape[0]))
+        return self.packed(output, self.state_specs(first.shape[0]))
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         refuse_keras_weights(self, weights)
@@ -168,15 +169,15 @@ class Recurrent(SavesArguments):
         return [None if state is None else [next(rest) for _ in part.state_names] for part in self.parts]
 
     @property
-    def _output_count(self) -> int:
+    def output_count(self) -> int:
         return 1
 
-    def _packed(self, output: Any, states: Sequence[Any]) -> Any:
+    def packed(self, output: Any, states: Sequence[Any]) -> Any:
         if not self.return_state:
             return output
-        return (*output, *states) if self._output_count > 1 else (output, *states)
+        return (*output, *states) if self.output_count > 1 else (output, *states)
 
-    def _checked_mask(self, mask: Tensor, x: Tensor) -> Tensor:
+    def checked_mask(self, mask: Tensor, x: Tensor) -> Tensor:
         mask = _as_mask(mask)
         if not compatible(mask.shape, x.shape[:2]):
             raise ValueError(
@@ -185,7 +186,7 @@ class Recurrent(SavesArguments):
             )
         return mask
 
-    def _checked_state(self, initial_state: Any, batch: int | None) -> list[Any] | None:
+    def checked_state(self, initial_state: Any, batch: int | None) -> list[Any] | None:
         if initial_state is None:
             return None
         given, specs = keras.tree.flatten(initial_state), self.state_specs(batch)
@@ -223,7 +224,7 @@ def compatible(shape: Shape, other: Shape) -> bool:
 
 def reset_states(model: keras.layers.Layer, rows: Any = None) -> None:
     """Resets every stateful layer in `model`, at any depth, Keras's own included."""
-    for layer in model._flatten_layers():
+    for layer in layers_in(model):
         if isinstance(layer, Recurrent) and not layer.parts:
             layer.reset_state(rows)
         elif isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:

@@ -14,6 +14,7 @@ from kseq.cells.cell import Cell
 from kseq.engine.backend import backend
 from kseq.layers.recurrent import Recurrent, compatible
 from kseq.layers.start import Start, state_specs
+from kseq.private.keras import layers_in
 
 _OPTIONS = (
     "return_sequences",
@@ -114,7 +115,7 @@ class RNN(Recurrent):
             if not self.cell.built:
                 self.cell.constant_shapes = self._constant_shapes
         elif isinstance(self.cell, keras.layers.Layer):
-            for part in self.cell._flatten_layers():
+            for part in layers_in(self.cell):
                 if not isinstance(part, Cell):
                     precision.compute_in(part, precision.state_dtype(part.compute_dtype))
         if isinstance(self.cell, keras.layers.Layer) and not self.cell.built:

@@ -13,6 +13,7 @@ from kseq.cells.gate import Gate
 from kseq.layers.bidirectional import Bidirectional
 from kseq.layers.recurrent import Recurrent
 from kseq.layers.rnn import RNN
+from kseq.private.keras import show_to_checkpoints
 
 
 class _Skip(Cell):
@@ -57,12 +58,12 @@ class Stacked(Recurrent):
                 "`layers` must be a list of kseq recurrent layers, such as [kseq.LSTM(8), kseq.GRU(8)]. "
                 f"Received: layers={layers!r}. Convert a Keras layer with `kseq.from_keras`."
             )
-        if any(layer._output_count > 1 for layer in layers):
+        if any(layer.output_count > 1 for layer in layers):
             raise ValueError("A layer in `layers` has merge_mode=None, and so two outputs. Merge them.")
         super().__init__(**{"dtype": layers[-1].dtype_policy, **kwargs})
         self.layers = list(layers)
         for index, layer in enumerate(layers):
-            self.show_to_checkpoints(layer, f"layer_{index}")
+            show_to_checkpoints(self, layer, f"layer_{index}")
         if self.dtype_policy.name != layers[-1].dtype_policy.name:
             self.share_policy()
         self.residual = residual

@@ -9,6 +9,7 @@ from keras import ops
 
 from kseq.base.trees import Tensor, select
 from kseq.cells.cell import Cell
+from kseq.private.keras import show_to_checkpoints
 
 
 def state_specs(cell: Any, batch: int | None) -> list[Any]:
@@ -55,7 +56,7 @@ class Start:
             self.carried = [self._carry("carried_state", i, batch) for i in range(len(self._specs))]
             self._at_reset = [self._carry("state_at_reset", i, 1) for i in range(len(self.learned))]
         for variable in self.variables:
-            layer.show_to_checkpoints(variable, variable.name)
+            show_to_checkpoints(layer, variable, variable.name)
 
     @property
     def variables(self) -> list[keras.Variable]:

@@ -8,7 +8,7 @@ from keras import ops
 
 from kseq.base.trees import Tensor
 from kseq.decoding import PAD
-from kseq.layers.attention import Attention, Memory
+from kseq.layers.attention import Attention, EncodedSource
 from kseq.models.cells import CellRecipe
 
 States = list[list[Tensor]]  # For each layer, its cell's states
@@ -19,7 +19,7 @@ class Context(NamedTuple):
 
     states: States | None = None
     offset: Tensor | None = None  # [batch, embedding], added to every embedding
-    memory: Memory | None = None
+    encoded: EncodedSource | None = None
 
 
 class Reading(NamedTuple):
@@ -66,7 +66,7 @@ class Decoder(keras.layers.Layer):
         tied: bool,
         dropout: float,
         attention: str | None,
-        memory_width: int,
+        source_width: int,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -78,15 +78,15 @@ class Decoder(keras.layers.Layer):
         self.attention = None
         if attention:
             self.attention = Attention(attention, name="attention", **common)
-            self.attention.build((None, None, width), Memory(None, (None, None, memory_width), None))
+            self.attention.build((None, None, width), EncodedSource(None, (None, None, source_width), None))
         for index, layer in enumerate(self.recurrent):
-            layer.build((None, None, width + memory_width if index else embedding_dim))
+            layer.build((None, None, width + source_width if index else embedding_dim))
         # Attention needs one layer to mix what it read with the state.
         sizes = head_units or ([embedding_dim if tied else width] if attention else [])
         self.head = [keras.layers.Dense(n, "tanh", name=f"head_{i}", **common) for i, n in enumerate(sizes)]
         if tied and [width, *sizes][-1] != embedding_dim:
             self.head.append(keras.layers.Dense(embedding_dim, name="to_embedding", **common))
-        width += memory_width
+        width += source_width
         for dense in self.head:
             dense.build((None, width))
             width = dense.units
@@ -113,14 +113,14 @@ class Decoder(keras.layers.Layer):
         return self._stack(tokens, context._replace(offset=offset), run, self.attention, training)
 
     def step(self, tokens: Tensor, context: Context, copies: int = 1) -> Reading:
-        """Reads one token a row. Each row of the memory serves `copies` neighbouring rows of the rest."""
+        """Reads one token a row. Each row of the source serves `copies` neighbouring rows of the rest."""
 
         def run(layer: Any, x: Tensor, state: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
             return layer.cell(x, state or layer.get_initial_state(ops.shape(x)[0]), training=False)
 
-        def attend(queries: Tensor, memory: Memory) -> tuple[Tensor, None]:
+        def attend(queries: Tensor, encoded: EncodedSource) -> tuple[Tensor, None]:
             assert self.attention is not None
-            averages, _ = self.attention(ops.reshape(queries, (-1, copies, queries.shape[-1])), memory)
+            averages, _ = self.attention(ops.reshape(queries, (-1, copies, queries.shape[-1])), encoded)
             return ops.reshape(averages, (-1, averages.shape[-1])), None
 
         return self._stack(tokens, context, run, attend, False)
@@ -144,8 +144,8 @@ class Decoder(keras.layers.Layer):
             output, state = run(layer, self.dropout(inputs, training=training), initial)
             x = x + output if index else output
             states.append(list(state))
-            if context.memory is not None:
-                averages, weights = attend(x, context.memory)
+            if context.encoded is not None:
+                averages, weights = attend(x, context.encoded)
         return Reading(x if averages is None else ops.concatenate([x, averages], -1), states, weights)
 
 

@@ -140,7 +140,7 @@ class EncoderDecoder(TokenModel):
         rest = iter(final)
         states = [[next(rest) for _ in layer.state_names] for layer in self.decoder.recurrent]
         attention = self.decoder.attention
-        return Context(states, memory=None if attention is None else attention.remember(outputs, mask))
+        return Context(states, encoded=None if attention is None else attention.encode(outputs, mask))
 
     def begin(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Context]:
         return ops.full(ops.shape(batch["source"])[:1], END, "int32"), self.context(batch)

@@ -71,7 +71,7 @@ class Generator(keras.Model):
 
         def step(tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
             states, offset = state
-            reading = decoder.step(tokens, Context(states, offset, context.memory), self.strategy.copies)
+            reading = decoder.step(tokens, Context(states, offset, context.encoded), self.strategy.copies)
             return with_padding(decoder.logits(reading.features)), (reading.states, offset)
 
         tokens, scores = self.strategy.decode(
@@ -94,7 +94,7 @@ class Generator(keras.Model):
         """Reads the result again, which costs less than to carry the weights through the search."""
         n_best = tokens.shape[1] if len(tokens.shape) == 3 else 1
         rows = ops.reshape(tokens, (-1, self.max_length))
-        context = Context(repeat_rows(context.states, n_best), None, repeat_rows(context.memory, n_best))
+        context = Context(repeat_rows(context.states, n_best), None, repeat_rows(context.encoded, n_best))
         weights = self.model.teach(rows, context).attention
         weights = weights * ops.expand_dims(ops.cast(ops.not_equal(rows, PAD), "float32"), 2)
         return ops.reshape(weights, (*ops.shape(tokens), -1)) if n_best > 1 else weights

@@ -137,7 +137,7 @@ class TokenModel(TokenTrainer):
 
     # Building and saving.
 
-    def _add_decoder(self, attention: str | None = None, memory_width: int = 0) -> None:
+    def _add_decoder(self, attention: str | None = None, source_width: int = 0) -> None:
         self.decoder = Decoder(
             self.target.size,
             self.recipe,
@@ -148,7 +148,7 @@ class TokenModel(TokenTrainer):
             self.tie_embeddings,
             self.dropout,
             attention,
-            memory_width,
+            source_width,
             name="decoder",
             dtype=self.dtype_policy,
         )

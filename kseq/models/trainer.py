@@ -11,6 +11,7 @@ from kseq.base.trees import Tensor
 from kseq.decoding import PAD
 from kseq.models.inputs import Input, Tokens, alone_or_together
 from kseq.models.perplexity import Perplexity
+from kseq.private.keras import share_of_loss
 
 # Keras's steps call a model on `x` alone. Under this key, `x` holds all of a batch, and `call` scores it.
 SCORED = "scored"
@@ -107,7 +108,7 @@ class TokenTrainer(keras.Model):
             )
             mean = ops.sum(weighted) / ops.cast(ops.maximum(share, 1), nats.dtype)
             reported = sum((ops.cast(ops.sum(extra), mean.dtype) for extra in self.losses), mean)
-            loss = self._aggregate_additional_loss(reported)  # Divides it among a strategy's replicas.
+            loss = share_of_loss(self, reported)
         strays = sum(_count(i.strays(batch[i.name])) for i in self.data_inputs if isinstance(i, Tokens))
         self.perplexity.update_state(reported, share, ops.sum(nats), _count(real), strays)
         return loss

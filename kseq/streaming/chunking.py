@@ -15,12 +15,14 @@ from kseq import engine
 from kseq.base.errors import plain_message
 from kseq.base.ports import Arrays, Port, name_outputs, relative_errors
 from kseq.base.trees import Tensor
+from kseq.base.walking import call_for_inference, is_half_precision, layer_paths
 from kseq.cells import Cell
 from kseq.engine.backend import backend
 from kseq.layers.recurrent import Recurrent
+from kseq.private.keras import ANY_CALL
 from kseq.private.patching import redirect
-from kseq.streaming.inputs import ModelInputs, is_half_precision, stepwise
-from kseq.streaming.rerouting import CannotStream, Memory, Rerouting, layer_paths
+from kseq.streaming.inputs import ModelInputs, stepwise
+from kseq.streaming.rerouting import CannotStream, Rerouting, StreamState
 
 _CHUNKS = slice(0, 3), slice(3, 4), slice(4, 7)
 _FRAMES = 7
@@ -28,17 +30,19 @@ _FRAMES = 7
 _OPAQUE = Recurrent, keras.layers.RNN, keras.layers.TimeDistributed
 
 
-class _Call(NamedTuple):
+class _Observed(NamedTuple):
     operation: Any
     caller: Any
     inputs: list[Tensor]
     outputs: list[Tensor] | None  # None if it raised.
 
 
-class _Trial(NamedTuple):
+class _Attempt(NamedTuple):
     outputs: Arrays | None  # None if the model raised.
     state: dict[str, Tensor]
-    calls: dict[tuple[int, int], _Call]  # By the operation's id and its count, in the order that they ended.
+    calls: dict[
+        tuple[int, int], _Observed
+    ]  # By the operation's id and its count, in the order that they ended.
     error: Exception | None = None
 
 
@@ -70,11 +74,11 @@ class Chunked:
         self, values: Mapping[str, Tensor], state: Mapping[str, Tensor] | None
     ) -> tuple[Any, dict[str, Tensor]]:
         """The model's outputs, in its own structure, and the next state. None is the state at the start."""
-        memory = Memory(self._paths, state)
-        return self._run(values, memory), memory.after
+        carried = StreamState(self._paths, state)
+        return self._run(values, carried), carried.after
 
-    def _run(self, values: Mapping[str, Tensor], memory: Memory) -> Any:
-        with redirect(Rerouting(self._cells, memory).replacements()):
+    def _run(self, values: Mapping[str, Tensor], carried: StreamState) -> Any:
+        with redirect(Rerouting(self._cells, carried).replacements()):
             return call_for_inference(self._inputs.model, self._inputs.packed(values))
 
     def _examine(self, timed: Sequence[str]) -> tuple[list[Port], list[str]]:
@@ -95,8 +99,8 @@ class Chunked:
         ]
         return states, [name for name, kind in kinds.items() if kind == "sequence"]
 
-    def _try(self, values: Arrays, state: Mapping[str, Tensor] | None) -> _Trial:
-        calls: dict[tuple[int, int], _Call] = {}
+    def _try(self, values: Arrays, state: Mapping[str, Tensor] | None) -> _Attempt:
+        calls: dict[tuple[int, int], _Observed] = {}
         counts: Counter[int] = Counter()
         callers: list[Any] = [self._inputs.model]
 
@@ -113,24 +117,24 @@ class Chunked:
                 return result
             finally:
                 callers.pop()
-                calls[key] = _Call(operation, callers[-1], _tensors(args), outputs)
+                calls[key] = _Observed(operation, callers[-1], _tensors(args), outputs)
 
-        memory = Memory(self._paths, state)
+        carried = StreamState(self._paths, state)
         tensors = {name: ops.convert_to_tensor(value) for name, value in values.items()}
         try:
             with (
                 backend().without_tf32(),
                 keras.StatelessScope(),
                 engine.override(stepwise),
-                redirect({(keras.Operation, "__call__"): record}),
+                redirect({ANY_CALL: record}),
             ):
-                outputs = self._run(tensors, memory)
+                outputs = self._run(tensors, carried)
         except CannotStream as refusal:
             raise CannotStream(plain_message(refusal)) from None
         except Exception as error:  # A layer that is tied to one length may raise anything.
-            return _Trial(None, memory.after, calls, error)
-        return _Trial(
-            {name: ops.convert_to_numpy(x) for name, x in name_outputs(outputs).items()}, memory.after, calls
+            return _Attempt(None, carried.after, calls, error)
+        return _Attempt(
+            {name: ops.convert_to_numpy(x) for name, x in name_outputs(outputs).items()}, carried.after, calls
         )
 
     def _kind(self, whole: Tensor, parts: Sequence[Tensor | None]) -> str | None:
@@ -149,7 +153,7 @@ class Chunked:
             found = np.concatenate([parts[0], *(part[:, extra:] for part in parts[1:])], axis=1)
         return kind if relative_errors(whole, found).max(initial=0) <= self._tolerance else None
 
-    def _refusal(self, whole: _Trial, parts: Sequence[_Trial]) -> CannotStream:
+    def _refusal(self, whole: _Attempt, parts: Sequence[_Attempt]) -> CannotStream:
         """Names the first layer at which the chunks part ways with the whole sequence."""
         culprit = self._inputs.model
         for key, call in whole.calls.items():
@@ -177,10 +181,6 @@ class Chunked:
         if whole is None or any(part is None or len(part) != len(whole) for part in parts):
             return False
         return all(self._kind(x, [part[index] for part in parts if part]) for index, x in enumerate(whole))
-
-
-def call_for_inference(model: Any, inputs: Any) -> Any:
-    return model(inputs, training=False) if model._call_has_training_arg else model(inputs)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

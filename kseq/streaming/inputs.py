@@ -12,7 +12,9 @@ from keras import ops
 
 from kseq import engine
 from kseq.base.ports import Arrays, Port, by_name
+from kseq.base.walking import any_layer_has
 from kseq.engine import plain
+from kseq.private.keras import built_shape, calls_after, graph_of, layers_in
 
 
 class ModelInputs:
@@ -52,9 +54,7 @@ class ModelInputs:
     @staticmethod
     def are_known(model: Any) -> bool:
         """Whether the model itself says what it takes."""
-        return _declared(model) is not None or bool(
-            model.built and getattr(model, "_build_shapes_dict", None)
-        )
+        return _declared(model) is not None or (model.built and built_shape(model) is not None)
 
     @property
     def names(self) -> list[str]:
@@ -108,24 +108,23 @@ class ModelInputs:
     def _random(
         self, random: np.random.Generator, shape: tuple[int, ...], dtype: str, limit: int | None, seed: Any
     ) -> np.ndarray:
-        layers = self.model._flatten_layers()
         if limit or np.dtype(dtype).kind != "f":
             values = np.ones(shape) if dtype == "bool" else random.integers(limit or 2, size=shape)
-            blank = 0 if dtype == "bool" or any(getattr(x, "mask_zero", False) for x in layers) else None
+            blank = 0 if dtype == "bool" or any_layer_has(self.model, "mask_zero") else None
         else:
             values = random.standard_normal(shape)
-            blank = next((x.mask_value for x in layers if isinstance(x, keras.layers.Masking)), None)
+            blank = next((x.mask_value for x in layers_in(self.model, keras.layers.Masking)), None)
         if blank is not None and len(shape) > 1:
             values[_padding(np.random.default_rng(seed), *shape[:2])] = blank
         return values.astype(dtype)
 
     def _free_batch(self) -> None:
-        if not is_stateful(self.model):
+        if not any_layer_has(self.model, "stateful"):
             self.ports = [port.resized(0, None) for port in self.ports]
 
     def _free_length(self) -> None:
         """Finds out by trial which inputs of a subclassed model may have any length."""
-        if any(getattr(layer, "unroll", False) for layer in self.model._flatten_layers()):
+        if any_layer_has(self.model, "unroll"):
             return
         for timed in self.time_axes():
             length = next(n for n in itertools.count(11) if all(n not in port.shape for port in self.ports))
@@ -139,24 +138,14 @@ class ModelInputs:
             return
 
 
-stepwise = functools.partial(
-    plain.run, scan=plain.unrolled
-)  # Compiles nothing, so it suits a few eager steps.
-
-
-def is_stateful(model: Any) -> bool:
-    return any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
-
-
-def is_half_precision(model: Any) -> bool:
-    return any(layer.compute_dtype in ("float16", "bfloat16") for layer in model._flatten_layers())
+# Compiles nothing, so it suits a few eager steps.
+stepwise = functools.partial(plain.run, scan=plain.unrolled)
 
 
 def _declared(model: Any) -> Any:
     if hasattr(model, "export_inputs"):
         return model.export_inputs()
-    functional = getattr(model, "_functional", model)
-    structure = getattr(functional, "_inputs_struct", None)
+    structure = getattr(graph_of(model), "input", None)
     return structure[0] if isinstance(structure, list | tuple) and len(structure) == 1 else structure
 
 
@@ -172,13 +161,12 @@ def _observed(model: Any, examples: Any) -> Any:
             ),
             arrays,
         )
-    shapes = next(iter((getattr(model, "_build_shapes_dict", None) or {}).values()), None)
-    if shapes is None:
+    if (shapes := built_shape(model)) is None:
         raise ValueError(
             f"The shapes of the inputs of {model.name!r} are not known. Give the model a `keras.Input`, or "
             "pass `example_inputs=`, a batch of what it takes."
         )
-    embeds = any(isinstance(layer, keras.layers.Embedding) for layer in model._flatten_layers())
+    embeds = layers_in(model, keras.layers.Embedding)
     return keras.tree.map_shape_structure(
         lambda shape: keras.KerasTensor(shape, "int32" if embeds and len(shape) == 2 else "float32"), shapes
     )
@@ -208,10 +196,10 @@ def _carried_dtype(name: str, dtype: str) -> str:
 
 def _id_limit(model: Any, spec: Any, declared: bool) -> int | None:
     """How many ids there are, if this input holds ids. They are often declared as floats."""
-    if declared and getattr(getattr(model, "_functional", model), "_inputs_struct", None) is not None:
+    if declared and graph_of(model) is not None:
         layers = list(_first_readers(spec))
     else:
-        layers = model._flatten_layers() if "int" in spec.dtype else []
+        layers = layers_in(model) if "int" in spec.dtype else []
     names = {keras.layers.Embedding: "input_dim", keras.layers.CategoryEncoding: "num_tokens"}
     sizes = [getattr(x, name) for x in layers for kind, name in names.items() if isinstance(x, kind)]
     return min(sizes, default=None)
@@ -219,17 +207,16 @@ def _id_limit(model: Any, spec: Any, declared: bool) -> int | None:
 
 def _first_readers(tensor: Any) -> Iterator[Any]:
     """The first layers with weights, or that encode ids, that `tensor` reaches in a functional graph."""
-    for node in tensor._keras_history.operation._outbound_nodes:
-        operation = node.operation
-        inner = getattr(getattr(operation, "_functional", operation), "_inputs", None)
-        for index in (i for i, given in enumerate(node.input_tensors) if given is tensor):
-            if inner is not None and len(inner) == len(node.input_tensors):
+    for operation, inputs, outputs in calls_after(tensor):
+        inner = getattr(graph_of(operation), "inputs", None)
+        for index in (i for i, given in enumerate(inputs) if given is tensor):
+            if inner is not None and len(inner) == len(inputs):
                 yield from _first_readers(inner[index])
             elif isinstance(operation, keras.layers.CategoryEncoding) or getattr(operation, "weights", None):
-                if len(tensor.shape) < 3 or "int" in tensor.dtype or len(operation._flatten_layers()) < 3:
-                    yield from operation._flatten_layers()
-            elif len(node.input_tensors) == 1:
-                for output in node.outputs:
+                if len(tensor.shape) < 3 or "int" in tensor.dtype or len(layers_in(operation)) < 3:
+                    yield from layers_in(operation)
+            elif len(inputs) == 1:
+                for output in outputs:
                     yield from _first_readers(output)
 
 

@@ -1,6 +1,5 @@
 """Runs a model's layers, Keras's own included, through kseq's engine: whole, or one chunk of a stream."""
 
-import contextlib
 import math
 import re
 from collections import Counter
@@ -12,18 +11,25 @@ from keras import ops
 
 from kseq import engine
 from kseq.base.trees import Tensor, map_tensors, select
+from kseq.base.walking import accepted
 from kseq.cells import Cell
 from kseq.layers import RNN
+from kseq.private.keras import (
+    CONV_CALL,
+    RNN_CALL,
+    TIME_DISTRIBUTED_CALL,
+    ZERO_PADDING_CALL,
+    fewer_checks,
+    without_cudnn,
+)
 from kseq.private.patching import Replacements, defined, redirect
-
-_SCOPE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.>-]*")  # What TensorFlow allows within a graph.
 
 
 class CannotStream(ValueError):
     """A layer's output for one chunk depends on something that cannot be carried from the chunks before."""
 
 
-class Memory:
+class StreamState:
     """The states of one chunk: each of shape (batch, width), and zeros at the start of a stream."""
 
     def __init__(self, paths: Mapping[int, str], before: Mapping[str, Tensor] | None) -> None:
@@ -37,9 +43,7 @@ class Memory:
     def read(self, layer: Any, state: str, shape: Sequence[Any], dtype: str) -> tuple[str, Tensor]:
         """The name and the value of a state of `shape`, whose first size is the batch's."""
         name = stem = re.sub(r"[^A-Za-z0-9]+", "_", f"{self.path(layer)}_{state}").strip("_")
-        while self._uses[
-            name
-        ]:  # A layer that is called twice, or two names that differ only in odd characters.
+        while self._uses[name]:  # A layer is called twice, or two names differ only in odd characters.
             self._uses[stem] += 1
             name = f"{stem}_{self._uses[stem]}"
         self._uses[name] += 1
@@ -53,62 +57,25 @@ class Memory:
         self.after[name] = flat if "float64" in str(flat.dtype) else ops.cast(flat, "float32")
 
 
-def layer_paths(layer: Any, prefix: str = "") -> dict[int, str]:
-    """Each layer's place below `layer`, by its id."""
-    paths: dict[int, str] = {}
-    for inner in layer._flatten_layers(include_self=False, recursive=False):
-        if inner is not getattr(layer, "_functional", None):
-            paths = {id(inner): prefix + inner.name} | layer_paths(inner, f"{prefix}{inner.name}/") | paths
-    return paths
-
-
-def without_cudnn() -> Replacements:
-    """Keeps Keras's layers on their own generic loop, on a machine with a GPU too."""
-    fused = [name for name in vars(keras.layers.Bidirectional) if name.startswith("_can_attempt_fused")]
-
-    def generic(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return keras.layers.RNN.inner_loop(*args, **kwargs)
-
-    return {(keras.layers.Bidirectional, name): lambda *_, **__: False for name in fused} | {
-        (kind, "inner_loop"): generic for kind in (keras.layers.LSTM, keras.layers.GRU)
-    }
-
-
-def fewer_checks() -> Replacements:
-    """Lets a model that declares a fixed length take another, and a layer of any name be traced."""
-
-    def check(original: Any, layer: Any, *args: Any) -> None:
-        if not isinstance(layer, keras.Model):
-            original(layer, *args)
-
-    def scope(original: Any, layer: Any) -> Any:
-        return original(layer) if _SCOPE_NAME.fullmatch(layer.name) else contextlib.nullcontext()
-
-    return {
-        (keras.layers.Layer, "_assert_input_compatibility"): check,
-        (keras.layers.Layer, "_open_name_scope"): scope,
-    }
-
-
 class Rerouting:
     """Answers the calls of the layers that work along time.
 
-    `cells` gives, by a Keras layer's id, a kseq cell to run in place of its own. With a `memory`, each layer
+    `cells` gives, by a Keras layer's id, a kseq cell to run in place of its own. With `carried`, each layer
     continues from the chunk before.
     """
 
-    def __init__(self, cells: Mapping[int, Cell], memory: Memory | None = None) -> None:
-        self._cells, self._memory = cells, memory
+    def __init__(self, cells: Mapping[int, Cell], carried: StreamState | None = None) -> None:
+        self._cells, self._carried = cells, carried
 
     def replacements(self) -> Replacements:
         return {
             **without_cudnn(),
             **fewer_checks(),
-            (keras.layers.RNN, "call"): self._keras_rnn,
+            RNN_CALL: self._keras_rnn,
             (RNN, "sweep"): self._kseq_rnn,
-            (keras.layers.TimeDistributed, "call"): self._time_distributed,
-            (keras.layers.Conv1D, "call"): self._convolution,
-            (keras.layers.ZeroPadding1D, "call"): self._zero_padding,
+            TIME_DISTRIBUTED_CALL: self._time_distributed,
+            CONV_CALL: self._convolution,
+            ZERO_PADDING_CALL: self._zero_padding,
         }
 
     def _keras_rnn(
@@ -155,7 +122,7 @@ class Rerouting:
         training: bool,
         return_sequences: bool,
     ) -> tuple[Any, list[Any]]:
-        if self._memory is None:
+        if self._carried is None:
             return original(layer, sequences, state, mask, constants, training, return_sequences)
         assert layer.start is not None
         at_zero = state is None and not layer.start.learned and _at_zero(layer.cell)
@@ -184,39 +151,39 @@ class Rerouting:
         at_zero: bool,
     ) -> tuple[Any, list[Any]]:
         """The output, in the order of the input, and the final state."""
-        memory, started, names = self._memory, None, []
-        if memory:
+        carried, started, names = self._carried, None, []
+        if carried:
             if job.reverse:
                 raise CannotStream(
-                    f"The layer {memory.path(layer)!r} reads the sequence backwards (it is "
+                    f"The layer {carried.path(layer)!r} reads the sequence backwards (it is "
                     "Bidirectional, or has `go_backwards`), so it needs the future and cannot stream. Use a "
                     "forward layer, or give the model whole sequences."
                 )
             initial = keras.tree.flatten(state)
             batch = ops.shape(initial[0])[0]
             read = [
-                memory.read(layer, name, (batch, *value.shape[1:]), _dtype(value))
+                carried.read(layer, name, (batch, *value.shape[1:]), _dtype(value))
                 for name, value in zip(_state_names(job.cell, len(initial)), initial, strict=True)
             ]
-            names, carried = [name for name, _ in read], [value for _, value in read]
+            names, values = [name for name, _ in read], [value for _, value in read]
             if not at_zero:  # A stream starts from zeros, so one more state says when to use the layer's own.
-                flag, started = memory.read(layer, "started", (batch, 1), "float32")
-                carried = [c + _weighted(1 - started, i) for c, i in zip(carried, initial, strict=True)]
-            state = keras.tree.pack_sequence_as(state, carried)
+                flag, started = carried.read(layer, "started", (batch, 1), "float32")
+                values = [v + _weighted(1 - started, i) for v, i in zip(values, initial, strict=True)]
+            state = keras.tree.pack_sequence_as(state, values)
         ((result, _),) = engine.run_all([job], [engine.gather_operands(job, x, mask, state, constants)])
         own = isinstance(job.cell, Cell)
         output = result.outputs if job.sequences else result.state[0] if own else result.last_output
         if mask is not None and not (job.sequences and job.zero_masked):
             output = self._before_first_step(layer, job, output, mask, at_zero, started)
-        if memory:
+        if carried:
             final = keras.tree.flatten(result.state)
             if started is not None:
                 seen = 1.0 if mask is None else ops.max(ops.cast(mask, "float32"), axis=1, keepdims=True)
                 started = ops.maximum(started, seen)
-                memory.write(flag, started)
+                carried.write(flag, started)
                 final = final if mask is None else [_weighted(started, value) for value in final]
             for name, value in zip(names, final, strict=True):
-                memory.write(name, value)
+                carried.write(name, value)
         return output, list(result.state)
 
     def _before_first_step(
@@ -228,20 +195,18 @@ class Rerouting:
             seen = ops.max(valid, axis=1)
         else:
             seen = ops.flip(ops.cumsum(ops.flip(valid, 1), 1), 1) if job.reverse else ops.cumsum(valid, 1)
-        if isinstance(
-            job.cell, Cell
-        ):  # The engine gives the first state, which is the last output once started.
+        if isinstance(job.cell, Cell):  # The engine gives the first state: once started, the last output.
             if started is not None:
                 seen = seen + (started if job.sequences else started[:, 0])
             return output if at_zero else select(seen > 0, output)
-        if not (memory := self._memory):
+        if not (carried := self._carried):
             return output
 
         def resumed(value: Tensor) -> Tensor:
             shape = (ops.shape(value)[0], *value.shape[2 if job.sequences else 1 :])
-            name, last = memory.read(layer, "output", shape, _dtype(value))
+            name, last = carried.read(layer, "output", shape, _dtype(value))
             value = select(seen > 0, value, ops.expand_dims(last, 1) if job.sequences else last)
-            memory.write(name, value[:, -1] if job.sequences else value)
+            carried.write(name, value[:, -1] if job.sequences else value)
             return value
 
         return map_tensors(resumed, output)
@@ -254,19 +219,15 @@ class Rerouting:
         def folded(value: Tensor) -> Tensor:
             return ops.reshape(value, (-1, *ops.shape(value)[2:]))
 
-        options = {"training": training} if layer.layer._call_has_training_arg else {}
-        if mask is not None and layer.layer._call_has_mask_arg:
-            options["mask"] = folded(mask)
-        with redirect(
-            Rerouting(self._cells).replacements()
-        ):  # Each frame is a whole input to the inner layer.
+        options = accepted(layer.layer, training=training, **({} if mask is None else {"mask": folded(mask)}))
+        with redirect(Rerouting(self._cells).replacements()):  # To the inner layer, a frame is a whole input.
             output = layer.layer.call(folded(inputs), **options)
         return ops.reshape(output, (*ops.shape(inputs)[:2], *ops.shape(output)[1:]))
 
     def _convolution(self, original: Callable[..., Any], layer: Any, inputs: Tensor) -> Tensor:
         reach = layer.dilation_rate[0] * (layer.kernel_size[0] - 1)
         causal = layer.padding == "causal" and layer.strides == (1,) and layer.data_format == "channels_last"
-        if not (self._memory and causal and reach):
+        if not (self._carried and causal and reach):
             return original(layer, inputs)
         extended = self._with_history(layer, inputs, reach)
         total = ops.conv(extended, layer.kernel, 1, "valid", "channels_last", layer.dilation_rate)
@@ -275,15 +236,15 @@ class Rerouting:
     def _zero_padding(self, original: Callable[..., Any], layer: Any, inputs: Tensor) -> Tensor:
         """Padding on the left alone, before a "valid" convolution, is the other way to write a causal one."""
         left, right = layer.padding
-        if not (self._memory and left and not right and layer.data_format == "channels_last"):
+        if not (self._carried and left and not right and layer.data_format == "channels_last"):
             return original(layer, inputs)
         return self._with_history(layer, inputs, left)
 
     def _with_history(self, layer: Any, x: Tensor, frames: int) -> Tensor:
-        assert self._memory is not None
-        name, history = self._memory.read(layer, "history", (ops.shape(x)[0], frames, x.shape[2]), _dtype(x))
+        assert self._carried is not None
+        name, history = self._carried.read(layer, "history", (ops.shape(x)[0], frames, x.shape[2]), _dtype(x))
         extended = ops.concatenate([history, x], axis=1)
-        self._memory.write(name, ops.reshape(extended[:, -frames:], (-1, frames * x.shape[2])))
+        self._carried.write(name, ops.reshape(extended[:, -frames:], (-1, frames * x.shape[2])))
         return extended
 
 

@@ -5,7 +5,7 @@ from scipy.special import softmax
 from tiny_models import SOURCE, TARGET, every_sentence, scrambled, translator
 
 import kseq
-from kseq.layers.attention import Attention, Memory
+from kseq.layers.attention import Attention, EncodedSource
 
 FRAMES = np.random.default_rng(0).normal(size=(3, 4, 2)).astype("float32") * (SOURCE > 0)[:, :, None]
 
@@ -14,7 +14,7 @@ FRAMES = np.random.default_rng(0).normal(size=(3, 4, 2)).astype("float32") * (SO
 def test_attention_matches_its_equations(score):
     queries, mask = np.random.default_rng(1).normal(size=(3, 2, 5)).astype("float32"), SOURCE > 0
     layer = Attention(score)
-    layer.build(queries.shape, Memory(None, FRAMES.shape, None))
+    layer.build(queries.shape, EncodedSource(None, FRAMES.shape, None))
     weights = scrambled(layer).get_weights()
     keys = FRAMES @ weights[0]
     if score == "dot":
@@ -23,7 +23,7 @@ def test_attention_matches_its_equations(score):
         _, bias, query, energy = weights
         energies = np.tanh((queries @ query)[:, :, None] + keys[:, None] + bias) @ energy[:, 0]
     expected = softmax(np.where(mask[:, None], energies, -np.inf), 2)
-    averages, found = layer(queries, layer.remember(FRAMES, mask))
+    averages, found = layer(queries, layer.encode(FRAMES, mask))
     np.testing.assert_allclose(found, expected, atol=1e-6)
     np.testing.assert_allclose(averages, expected @ FRAMES, atol=1e-6)
 

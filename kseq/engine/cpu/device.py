@@ -14,46 +14,46 @@ _LEVELS = {"x86-64": (), "x86-64-v3": ("avx", "avx2", "fma"), "x86-64-v4": ("avx
 _lock = threading.Lock()
 
 
-class Target(NamedTuple):
-    cpu: str
+class Cpu(NamedTuple):
+    name: str
     features: str
     lanes: int  # Floats in a vector register
     tile_rows: int  # A tile of a product is held in registers: this many rows,
     tile_vectors: int  # of this many vectors each.
 
 
-def current() -> Target:
+def current() -> Cpu:
     """The host, or the older x86-64 level that the environment variable KSEQ_CPU names."""
-    return _target(os.environ.get("KSEQ_CPU", ""))
+    return _cpu(os.environ.get("KSEQ_CPU", ""))
 
 
 @functools.cache
-def _target(level: str) -> Target:
+def _cpu(level: str) -> Cpu:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     host = llvm.get_host_cpu_features()
-    cpu, features, has = llvm.get_host_cpu_name(), host.flatten(), {name for name in host if host[name]}
+    name, features, has = llvm.get_host_cpu_name(), host.flatten(), {f for f in host if host[f]}
     if level:
         usable = [name for name, needs in _LEVELS.items() if has.issuperset(("sse2", *needs))]
         if level not in usable:
             raise ValueError(
                 f"KSEQ_CPU must be unset or, on this processor, one of {usable}. It is {level!r}."
             )
-        cpu, features, has = level, "", {"sse2", *_LEVELS[level]}
+        name, features, has = level, "", {"sse2", *_LEVELS[level]}
     lanes = 16 if "avx512f" in has else 8 if "avx" in has else 4
     if "avx512f" in has or "sse2" not in has:  # 32 vector registers
-        return Target(cpu, features, lanes, 6, 4)
-    return Target(cpu, features, lanes, 6 if "fma" in has else 4, 2)
+        return Cpu(name, features, lanes, 6, 4)
+    return Cpu(name, features, lanes, 6 if "fma" in has else 4, 2)
 
 
 class Library:
     """A compiled module. Its machine code lives as long as this object."""
 
-    def __init__(self, module: ir.Module, target: Target) -> None:
+    def __init__(self, module: ir.Module, cpu: Cpu) -> None:
         with _lock:
             triple = llvm.get_process_triple()
             machine = llvm.Target.from_triple(triple).create_target_machine(
-                target.cpu, target.features, 2, jit=True
+                cpu.name, cpu.features, 2, jit=True
             )
             parsed = llvm.parse_assembly(str(module))
             parsed.triple, parsed.data_layout = triple, str(machine.target_data)

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from kseq.engine.cpu.code import FLOAT, Code, Int, c_function
-from kseq.engine.cpu.device import Target
-from kseq.engine.cpu.frame import Frame
-from kseq.engine.cpu.plan import Plan
+from kseq.engine.cpu.device import Cpu
+from kseq.engine.cpu.invocation import Invocation
+from kseq.engine.cpu.plan import CpuPlan
 from kseq.engine.cpu.runtime import runtime
 from kseq.engine.cpu.schedule import schedule
 from kseq.engine.cpu.sweep import Sweep
 from kseq.engine.cpu.vectors import Vectors
-from kseq.engine.cpu.workspace import Memory
+from kseq.engine.cpu.workspace import Workspace
 
 # A thread takes some tens of microseconds to start. Each should have several times that to do.
 _WORK_FOR_A_THREAD = 4_000_000  # Multiplications
@@ -21,30 +21,30 @@ _BYTES_FOR_A_THREAD = 1 << 20
 _ROWS_FOR_A_THREAD = 4
 
 
-class Kernel:
+class CpuKernel:
     """Writes a plan's functions into `module`. A backend adds the entry point, with the methods below."""
 
-    def __init__(self, module: ir.Module, plan: Plan, target: Target, max_threads: int) -> None:
-        self.plan, self._target, self._max_threads = plan, target, max_threads
+    def __init__(self, module: ir.Module, plan: CpuPlan, cpu: Cpu, max_threads: int) -> None:
+        self.plan, self._cpu, self._max_threads = plan, cpu, max_threads
         tasks = schedule(plan)
-        self._memory = Memory(plan, tasks, target)
+        self._space = Workspace(plan, tasks, cpu)
 
-        def sweep(code: Code, frame: Frame) -> None:
-            part = Sweep(code, frame, plan, tasks, self._memory, target)
-            code.call(c_function("memset"), part.scratch, 0, self._memory.summed)
+        def sweep(code: Code, invocation: Invocation) -> None:
+            part = Sweep(code, invocation, plan, tasks, self._space, cpu)
+            code.call(c_function("memset"), part.scratch, 0, self._space.summed)
             part.write()
 
-        def function(name: str, write: Callable[[Code, Frame], None]) -> Code:
+        def function(name: str, write: Callable[[Code, Invocation], None]) -> Code:
             code = Code(module, name, 2)
-            write(code, Frame.from_memory(code.args[0], len(plan.ports)))
+            write(code, Invocation.from_memory(code.args[0], len(plan.arguments)))
             code.finish()
             return code
 
         # Each stage, with the bytes that it moves if that is all it does.
         self._stages = [
-            (function("pack", self._write_pack), self._memory.shared),
+            (function("pack", self._write_pack), self._space.shared),
             (function("sweep", sweep), None),
-            (function("add_up", self._write_add_up), self._memory.summed),
+            (function("add_up", self._write_add_up), self._space.summed),
         ]
 
     def threads(self, code: Code, batch: Int, steps: Int) -> Int:
@@ -54,38 +54,38 @@ class Kernel:
         return code.maximum(code.minimum(code.minimum(by_rows, by_work), self._max_threads), 1)
 
     def workspace_bytes(self, threads: Int) -> Int:
-        return self._memory.shared + threads * self._memory.per_thread
+        return self._space.shared + threads * self._space.per_thread
 
-    def run(self, code: Code, frame: Frame) -> None:
-        address = frame.to_memory(code)
+    def run(self, code: Code, invocation: Invocation) -> None:
+        address = invocation.to_memory(code)
         for stage, size in self._stages:
             if size is None or size >= _BYTES_FOR_A_THREAD:
-                code.call(runtime(self._target).parallel, code.address_of(stage), address, frame.threads)
+                code.call(runtime(self._cpu).parallel, code.address_of(stage), address, invocation.threads)
             else:
-                with code.loop(0, frame.threads) as share:
+                with code.loop(0, invocation.threads) as share:
                     code.call(code.address_of(stage), address, share)
 
-    def _write_pack(self, code: Code, frame: Frame) -> None:
-        functions = runtime(self._target)
-        for matrix, offset in self._memory.packed.items():
+    def _write_pack(self, code: Code, invocation: Invocation) -> None:
+        functions = runtime(self._cpu)
+        for matrix, offset in self._space.packed.items():
             pack = functions.pack_transposed if matrix.transposed else functions.pack
-            source = frame.ports[matrix.index], matrix.rows, matrix.columns
-            code.call(pack, frame.workspace + offset, *source, code.args[1], frame.threads)
+            source = invocation.arguments[matrix.index], matrix.rows, matrix.columns
+            code.call(pack, invocation.workspace + offset, *source, code.args[1], invocation.threads)
 
-    def _write_add_up(self, code: Code, frame: Frame) -> None:
+    def _write_add_up(self, code: Code, invocation: Invocation) -> None:
         """Adds the threads' sums in a fixed order, so that a run repeats exactly."""
-        memory, vectors, share = self._memory, Vectors(code, self._target.lanes), code.args[1]
-        for index, (offset, stride) in memory.sums.items():
-            rows, width = memory.sum_shapes[index]
-            first, last = rows * share // frame.threads, rows * (share + 1) // frame.threads
+        space, vectors, share = self._space, Vectors(code, self._cpu.lanes), code.args[1]
+        for index, (offset, stride) in space.sums.items():
+            rows, width = space.sum_shapes[index]
+            first, last = rows * share // invocation.threads, rows * (share + 1) // invocation.threads
             with code.loop(first, last) as row, code.loop(0, width, vectors.lanes) as column:
                 total = code.slot(vectors.constant(0))
-                source = frame.workspace + memory.shared + offset + row * stride + column * FLOAT
-                with code.loop(0, frame.threads) as thread:
-                    part = vectors.load(source + thread * memory.per_thread)
+                source = invocation.workspace + space.shared + offset + row * stride + column * FLOAT
+                with code.loop(0, invocation.threads) as thread:
+                    part = vectors.load(source + thread * space.per_thread)
                     code.builder.store(vectors.apply("add", code.builder.load(total), part), total)
                 vectors.store(
-                    frame.ports[index] + (row * width + column) * FLOAT,
+                    invocation.arguments[index] + (row * width + column) * FLOAT,
                     code.builder.load(total),
                     width - column,
                 )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container
 
 from kseq.engine.cpu.code import FLOAT, Int, Number
-from kseq.engine.cpu.schedule import KEEP, Loop, computed_by
+from kseq.engine.cpu.schedule import KEEP, FusedLoop, computed_by
 from kseq.engine.cpu.vectors import Vector, Vectors
 from kseq.program import Node
 
@@ -14,7 +14,9 @@ _REDUCTIONS = {"sum": ("add", 0.0), "largest": ("larger", -math.inf)}
 Locate = Callable[[Node], Int]
 
 
-def write_loop(vectors: Vectors, loop: Loop, buffered: Container[Node], buffer: Locate, leaf: Locate) -> None:
+def write_loop(
+    vectors: Vectors, loop: FusedLoop, buffered: Container[Node], buffer: Locate, leaf: Locate
+) -> None:
     """`buffer` and `leaf` give the address of this row of a node's buffer, and of a leaf's tensor."""
     code, builder = vectors.code, vectors.builder
     order = computed_by(loop, loop.stored)

@@ -10,7 +10,7 @@ from keras import ops
 from kseq.base.trees import Tensor, tensors_of, with_tensors
 from kseq.engine.backend import backend
 from kseq.engine.cpu import plan as plans
-from kseq.engine.cpu.plan import Form, Plan, Port
+from kseq.engine.cpu.plan import Argument, CpuPlan, Form
 from kseq.engine.job import Job, Operands, Result
 from kseq.program import Program
 
@@ -18,7 +18,7 @@ _forward_plan = functools.lru_cache(256)(plans.forward)
 _backward_plan = functools.lru_cache(256)(plans.backward)
 
 
-class NativePasses:
+class CpuPasses:
     """`call(plan, inputs)` is the backend's way to run a kernel."""
 
     def __init__(
@@ -26,7 +26,7 @@ class NativePasses:
         job: Job,
         program: Program,
         derive: Callable[[Sequence[Tensor]], list[Tensor]],
-        call: Callable[[Plan, Sequence[Tensor]], list[Tensor]],
+        call: Callable[[CpuPlan, Sequence[Tensor]], list[Tensor]],
     ) -> None:
         self._job, self._program, self._derive, self._call = job, program, derive, call
 
@@ -57,19 +57,19 @@ class NativePasses:
         return gradients._replace(weights=gradients.weights._replace(recurrent_bias=bias), own_weights=own)
 
     def _form(self, operands: Operands, derived: Sequence[Tensor]) -> Form:
-        def ports(kind: str, leading: int, tree: Any) -> Any:
-            return [Port(kind, tuple(tensor.shape[leading:])) for tensor in tensors_of(tree)]
+        def arguments(kind: str, leading: int, tree: Any) -> Any:
+            return [Argument(kind, tuple(tensor.shape[leading:])) for tensor in tensors_of(tree)]
 
         return Form(
             (
-                Port("sequence", (self._job.cell.input_dim,)),
-                *ports("mask", 2, operands.mask),
-                *(Port("row", (width,)) for width in self._job.cell.state_size),
-                *ports("row", 1, operands.constants),
-                *ports("parameter", 0, (operands.weights, operands.own_weights)),
-                *ports("row", 1, operands.dropout),
-                *ports("sequence", 2, operands.noise),
-                *ports("parameter", 0, derived),
+                Argument("sequence", (self._job.cell.input_dim,)),
+                *arguments("mask", 2, operands.mask),
+                *(Argument("row", (width,)) for width in self._job.cell.state_size),
+                *arguments("row", 1, operands.constants),
+                *arguments("parameter", 0, (operands.weights, operands.own_weights)),
+                *arguments("row", 1, operands.dropout),
+                *arguments("sequence", 2, operands.noise),
+                *arguments("parameter", 0, derived),
             ),
             self._job.reverse,
             self._job.sequences,

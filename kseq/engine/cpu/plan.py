@@ -9,7 +9,7 @@ from kseq.program import Node, Program, differentiate, nodes
 from kseq.program.gradient import Outer
 
 
-class Port(NamedTuple):
+class Argument(NamedTuple):
     """A tensor of a kernel. Its `kind` gives the axes that come before `shape`."""
 
     kind: str  # "parameter", "row", "sequence", "mask" or "history"
@@ -31,36 +31,36 @@ class Write(NamedTuple):
 class Form(NamedTuple):
     """What, besides the program, fixes a job's kernels."""
 
-    operands: tuple[Port, ...]  # The first is the input sequence.
+    operands: tuple[Argument, ...]  # The first is the input sequence.
     reverse: bool
     sequences: bool
     zero_masked: bool
 
 
-class Plan(NamedTuple):
-    """One pass. Leaves index the ports: the inputs, and then the outputs."""
+class CpuPlan(NamedTuple):
+    """One pass. Leaves index the arguments: the inputs, and then the outputs."""
 
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
     backward: bool
     reverse: bool
     history: tuple[
         Node, ...
-    ]  # Nodes that the forward pass writes into the history ports, for the backward pass
+    ]  # Nodes that the forward pass writes into the history arguments, for the backward pass
     carried: tuple[tuple[Node, Node], ...]  # Each carried leaf, and the value that it has when a step starts
     start: tuple[Write, ...]  # Once for each row
     carry: tuple[Write, ...]  # At each valid step: what the next step starts from
     valid: tuple[Write, ...]  # At each valid step: the rest
     masked: tuple[Write, ...]  # At each masked step
-    outers: tuple[Outer, ...]  # The index of each matrix is the port of its gradient.
+    outers: tuple[Outer, ...]  # The index of each matrix is the argument of its gradient.
     cost: int  # Of a row's forward step, in multiplications or their equal
 
     @property
-    def ports(self) -> tuple[Port, ...]:
+    def arguments(self) -> tuple[Argument, ...]:
         return self.inputs + self.outputs
 
 
-def forward(program: Program, form: Form, save: bool) -> Plan:
+def forward(program: Program, form: Form, save: bool) -> CpuPlan:
     """Outputs: each state, the output sequence if the form has one, and the history if `save`."""
     outputs = _Ports(len(form.operands))
     finals = [outputs.add("row", state.width) for state in program.state]
@@ -70,9 +70,9 @@ def forward(program: Program, form: Form, save: bool) -> Plan:
         sequence = outputs.add("sequence", finals[0].width)
         valid.append(Write(program.new_state[0], sequence))
         masked.append(_cleared(sequence) if form.zero_masked else Write(finals[0], sequence))
-    return Plan(
+    return CpuPlan(
         inputs=form.operands,
-        outputs=(*outputs.ports, *map(_history_port, history)),
+        outputs=(*outputs.arguments, *map(_history_port, history)),
         backward=False,
         reverse=form.reverse,
         history=history,
@@ -88,7 +88,7 @@ def forward(program: Program, form: Form, save: bool) -> Plan:
     )
 
 
-def backward(program: Program, form: Form, wanted: Collection[int]) -> tuple[Plan, list[int]]:
+def backward(program: Program, form: Form, wanted: Collection[int]) -> tuple[CpuPlan, list[int]]:
     """The plan, and the operand whose gradient each output is.
 
     Inputs: the operands, the gradient of each output of the forward pass, and its history.
@@ -97,7 +97,7 @@ def backward(program: Program, form: Form, wanted: Collection[int]) -> tuple[Pla
     inputs = _Ports(len(form.operands))
     d_finals = [inputs.add("row", state.width) for state in program.state]
     d_sequence = inputs.add("sequence", d_finals[0].width) if form.sequences else None
-    outputs = _Ports(len(form.operands) + len(inputs.ports) + len(history))
+    outputs = _Ports(len(form.operands) + len(inputs.arguments) + len(history))
     indices = [state.detail for state in program.state]
     indices += sorted(
         {term.leaf.detail for term in gradient.terms} | {o.matrix.index for o in gradient.outers}
@@ -110,9 +110,9 @@ def backward(program: Program, form: Form, wanted: Collection[int]) -> tuple[Pla
         if not form.zero_masked:
             masked.append(Write(arriving[0], d_states[0]))
     zeroed = [_cleared(place) for place in places.values() if place not in d_states]
-    plan = Plan(
-        inputs=(*form.operands, *inputs.ports, *map(_history_port, history)),
-        outputs=tuple(outputs.ports),
+    plan = CpuPlan(
+        inputs=(*form.operands, *inputs.arguments, *map(_history_port, history)),
+        outputs=tuple(outputs.arguments),
         backward=True,
         reverse=form.reverse,
         history=history,
@@ -137,15 +137,15 @@ def backward(program: Program, form: Form, wanted: Collection[int]) -> tuple[Pla
 
 class _Ports:
     def __init__(self, first: int) -> None:
-        self.ports: list[Port] = []
+        self.arguments: list[Argument] = []
         self._first = first
 
     def add(self, kind: str, width: int) -> Node:
-        return self.like(Port(kind, (width,)))
+        return self.like(Argument(kind, (width,)))
 
-    def like(self, port: Port) -> Node:
-        self.ports.append(port)
-        return nodes.leaf(port.kind, self._first + len(self.ports) - 1, math.prod(port.shape))
+    def like(self, argument: Argument) -> Node:
+        self.arguments.append(argument)
+        return nodes.leaf(argument.kind, self._first + len(self.arguments) - 1, math.prod(argument.shape))
 
 
 def _cleared(place: Node) -> Write:
@@ -157,13 +157,13 @@ def _history(program: Program, form: Form) -> tuple[Node, ...]:
     return differentiate(program, range(len(form.operands))).saved
 
 
-def _history_port(node: Node) -> Port:
+def _history_port(node: Node) -> Argument:
     """Each node has its own tensor: an allocator reuses small blocks where it strands a large one."""
     if node.width == 1 and node.op != "matmul":
-        return Port("history", (1,))
+        return Argument("history", (1,))
     # Whole cache lines, and never so many that a column would fall into a few of the cache's sets.
     lines = ceil_divide(node.width * FLOAT, LINE)
-    return Port("history", ((lines + (lines % 8 == 0)) * LINE // FLOAT,))
+    return Argument("history", ((lines + (lines % 8 == 0)) * LINE // FLOAT,))
 
 
 def _cost(program: Program) -> int:

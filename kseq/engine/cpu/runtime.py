@@ -6,7 +6,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from kseq.engine.cpu.code import FLOAT, I64, Code, Int, ceil_divide
-from kseq.engine.cpu.device import Library, Target
+from kseq.engine.cpu.device import Cpu, Library
 from kseq.engine.cpu.threads import write_parallel
 from kseq.engine.cpu.vectors import Vectors
 
@@ -25,26 +25,26 @@ class Runtime(NamedTuple):
 
 
 @functools.cache
-def runtime(target: Target) -> Runtime:
+def runtime(cpu: Cpu) -> Runtime:
     module = ir.Module()
-    _write_multiply(module, target)
-    _write_pack(module, target)
-    _write_pack_transposed(module, target)
+    _write_multiply(module, cpu)
+    _write_pack(module, cpu)
+    _write_pack_transposed(module, cpu)
     write_parallel(module)
-    library = Library(module, target)
+    library = Library(module, cpu)
     return Runtime._make([*(library.address(name) for name in Runtime._fields[:-1]), library])
 
 
-def panel_bytes(target: Target) -> int:
+def panel_bytes(cpu: Cpu) -> int:
     """The width of a panel. A packed matrix is its panels one after another, each one row by row."""
-    return target.tile_vectors * target.lanes * FLOAT
+    return cpu.tile_vectors * cpu.lanes * FLOAT
 
 
-def packed_bytes(target: Target, rows: int, columns: int) -> int:
-    return rows * ceil_divide(columns * FLOAT, panel_bytes(target)) * panel_bytes(target)
+def packed_bytes(cpu: Cpu, rows: int, columns: int) -> int:
+    return rows * ceil_divide(columns * FLOAT, panel_bytes(cpu)) * panel_bytes(cpu)
 
 
-def _write_multiply(module: ir.Module, target: Target) -> None:
+def _write_multiply(module: ir.Module, cpu: Cpu) -> None:
     """c = a @ b, or c += a @ b if `adds`. Rows of b and c are whole vectors. Strides are in bytes.
 
     On an odd `turn` the panels are taken last to first. A matrix somewhat larger than the cache, used at
@@ -52,7 +52,7 @@ def _write_multiply(module: ir.Module, target: Target) -> None:
     """
     code = Code(module, "multiply", 13)
     c, c_row, a, a_row, a_column, b, b_panel, b_row, rows, columns, depth, adds, turn = code.args
-    vectors, size, builder = Vectors(code, target.lanes), target.lanes * FLOAT, code.builder
+    vectors, size, builder = Vectors(code, cpu.lanes), cpu.lanes * FLOAT, code.builder
 
     def tile(height: int, width: int, c: Int, a: Int, b: Int, terms: Int, adds: Int, ahead: Int) -> None:
         places = [(i, j) for i in range(height) for j in range(width)]
@@ -76,13 +76,13 @@ def _write_multiply(module: ir.Module, target: Target) -> None:
     with code.when((rows * depth).equals(0)):
         code.finish()
     # Rows are spread evenly over the tiles, and terms over the blocks: a thin last one would run slowly.
-    tiles, count = ceil_divide(rows, target.tile_rows), ceil_divide(columns, target.lanes)
+    tiles, count = ceil_divide(rows, cpu.tile_rows), ceil_divide(columns, cpu.lanes)
     short, taller, block = rows // tiles, rows % tiles, ceil_divide(depth, ceil_divide(depth, DEPTH))
-    panels, backwards = ceil_divide(count, target.tile_vectors), (turn % 2).equals(1)
+    panels, backwards = ceil_divide(count, cpu.tile_vectors), (turn % 2).equals(1)
     next_panel = code.choose(backwards, 0 - b_panel, b_panel)
     with code.loop(0, panels) as taken, code.loop(0, depth, block) as k:
         panel = code.choose(backwards, panels - 1 - taken, taken)
-        width = code.minimum(count - panel * target.tile_vectors, target.tile_vectors)
+        width = code.minimum(count - panel * cpu.tile_vectors, cpu.tile_vectors)
         next_block = code.choose(k + block < depth, block * b_row, next_panel - k * b_row)
         with code.loop(0, tiles) as index:
             row, height = (
@@ -90,43 +90,42 @@ def _write_multiply(module: ir.Module, target: Target) -> None:
                 short + code.choose(index < taller, 1, 0),
             )
             arguments = (
-                c + row * c_row + panel * panel_bytes(target),
+                c + row * c_row + panel * panel_bytes(cpu),
                 a + row * a_row + k * a_column,
                 b + panel * b_panel + k * b_row,
                 code.minimum(depth - k, block),
                 adds + k,
-                next_block
-                + index % target.tile_vectors * size,  # Each tile fetches a share of the next block.
+                next_block + index % cpu.tile_vectors * size,  # Each tile fetches a share of the next block.
             )
             done = code.function.append_basic_block()
-            switch = builder.switch((height * target.tile_vectors + width).value, done)
-            for h in range(1, target.tile_rows + 1):
-                for w in range(1, target.tile_vectors + 1):
+            switch = builder.switch((height * cpu.tile_vectors + width).value, done)
+            for h in range(1, cpu.tile_rows + 1):
+                for w in range(1, cpu.tile_vectors + 1):
                     builder.position_at_end(code.function.append_basic_block())
-                    switch.add_case(I64(h * target.tile_vectors + w), builder.block)
+                    switch.add_case(I64(h * cpu.tile_vectors + w), builder.block)
                     tile(h, w, *arguments)
                     builder.branch(done)
             builder.position_at_end(done)
     code.finish()
 
 
-def _write_pack(module: ir.Module, target: Target) -> None:
+def _write_pack(module: ir.Module, cpu: Cpu) -> None:
     """Packs one of `shares` shares of a (rows, columns) matrix."""
     code = Code(module, "pack", 6)
     packed, matrix, rows, columns, share, shares = code.args
-    vectors, panel = Vectors(code, target.lanes), panel_bytes(target)
+    vectors, panel = Vectors(code, cpu.lanes), panel_bytes(cpu)
     first, last = rows * share // shares, rows * (share + 1) // shares
-    with code.loop(first, last) as k, code.loop(0, columns, target.lanes) as j:
+    with code.loop(first, last) as k, code.loop(0, columns, cpu.lanes) as j:
         value = vectors.load(matrix + (k * columns + j) * FLOAT, columns - j)
         vectors.store(packed + (j * FLOAT // panel * rows + k) * panel + j * FLOAT % panel, value)
     code.finish()
 
 
-def _write_pack_transposed(module: ir.Module, target: Target) -> None:
+def _write_pack_transposed(module: ir.Module, cpu: Cpu) -> None:
     """Packs one of `shares` shares of the transpose of a (rows, columns) matrix."""
     code = Code(module, "pack_transposed", 6)
     packed, matrix, rows, columns, share, shares = code.args
-    vectors, panel, lanes = Vectors(code, target.lanes), panel_bytes(target), target.lanes
+    vectors, panel, lanes = Vectors(code, cpu.lanes), panel_bytes(cpu), cpu.lanes
     half = lanes // 2
     orders = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]
     with code.loop(share * lanes, rows, shares * lanes) as i, code.loop(0, columns, lanes) as k:

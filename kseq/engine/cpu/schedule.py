@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from kseq.engine.cpu.plan import Plan, Write
+from kseq.engine.cpu.plan import CpuPlan, Write
 from kseq.program import Node, nodes
 from kseq.program.gradient import Outer
 
@@ -28,7 +28,7 @@ class Level(NamedTuple):
     loops: int  # How many loops, one after another, come first since the last of those
 
 
-class Loop(NamedTuple):
+class FusedLoop(NamedTuple):
     """One pass over `width` columns of each row."""
 
     width: int
@@ -36,40 +36,40 @@ class Loop(NamedTuple):
     stored: frozenset[Node]  # The nodes whose buffers are filled by now
 
 
-Task = Loop | Node | Outer  # A node is a matrix product.
+Task = FusedLoop | Node | Outer  # A node is a matrix product.
 
 
-class Schedule(NamedTuple):
+class CpuSchedule(NamedTuple):
     phases: tuple[list[Task], ...]
     buffered: list[Node]
     lasting: set[Node]  # Buffers that outlive a step, and so have a row for each of the chunk's steps
 
 
-def loops_for(writes: Sequence[Write]) -> list[Loop]:
+def loops_for(writes: Sequence[Write]) -> list[FusedLoop]:
     by_width = defaultdict(list)
     for write in writes:
         by_width[write.value.width].append(write)
-    return [Loop(width, tuple(group), frozenset()) for width, group in by_width.items()]
+    return [FusedLoop(width, tuple(group), frozenset()) for width, group in by_width.items()]
 
 
-def computed_by(loop: Loop, stored: Container[Node]) -> list[Node]:
+def computed_by(loop: FusedLoop, stored: Container[Node]) -> list[Node]:
     """The nodes that a loop computes or loads, arguments first. A slice loads from its source's memory."""
     return nodes.ancestors(
         [write.value for write in loop.writes], stop=lambda n: n in stored or n.op == "slice"
     )
 
 
-def schedule(plan: Plan) -> Schedule:
+def schedule(plan: CpuPlan) -> CpuSchedule:
     given = set(plan.history) if plan.backward else set()
     ordered, multiplied = _ordered(plan, given)
-    loops = [task for _, task in ordered if isinstance(task, Loop)]
+    loops = [task for _, task in ordered if isinstance(task, FusedLoop)]
     filled = [place for loop in loops for place in _own_places(loop)]
     buffered = dict.fromkeys([*plan.history, *multiplied, *filled])
     buffered |= dict.fromkeys(_shared(loops, {*given, *filled, *(n for n in multiplied if n.op == "matmul")}))
     phases: tuple[list[Task], ...] = ([], [], [])
     stored, used_in = set(given), defaultdict(set)
     for phase, task in ordered:
-        if isinstance(task, Loop):
+        if isinstance(task, FusedLoop):
             task = task._replace(stored=frozenset(stored))
             made = [*computed_by(task, stored), *_own_places(task)]
             read = [node.args[0] for node in made if node.op == "slice"]
@@ -81,16 +81,16 @@ def schedule(plan: Plan) -> Schedule:
         for node in (*made, *read):
             used_in[node].add(phase)
         phases[phase].append(task)
-    return Schedule(phases, list(buffered), {n for n in buffered if used_in[n] != {DURING}})
+    return CpuSchedule(phases, list(buffered), {n for n in buffered if used_in[n] != {DURING}})
 
 
-def _own_places(loop: Loop) -> list[Node]:
+def _own_places(loop: FusedLoop) -> list[Node]:
     return [
         write.place for write in loop.writes if write.place.op not in ("row", "sequence", "parameter", "keep")
     ]
 
 
-def _shared(loops: Sequence[Loop], in_memory: set[Node]) -> list[Node]:
+def _shared(loops: Sequence[FusedLoop], in_memory: set[Node]) -> list[Node]:
     """The nodes that several loops need and that cost more to compute again than to load."""
     shared: list[Node] = []
     costly: set[Node] = set()
@@ -105,7 +105,7 @@ def _shared(loops: Sequence[Loop], in_memory: set[Node]) -> list[Node]:
     return shared
 
 
-def _ordered(plan: Plan, given: set[Node]) -> tuple[list[tuple[int, Task]], list[Node]]:
+def _ordered(plan: CpuPlan, given: set[Node]) -> tuple[list[tuple[int, Task]], list[Node]]:
     """Every task as early as it can run, with its phase; and the nodes that products read or write."""
     carried = dict(plan.carried)
     outer_parts = [part for outer in plan.outers for part in (outer.operand, outer.gradient)]

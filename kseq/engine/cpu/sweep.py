@@ -7,43 +7,62 @@ that list, so padding costs nothing and is never read, whatever the mask's patte
 from collections.abc import Sequence
 
 from kseq.engine.cpu.code import FLOAT, I8, Code, Int, Number, Words, ceil_divide
-from kseq.engine.cpu.device import Target
-from kseq.engine.cpu.frame import Frame
+from kseq.engine.cpu.device import Cpu
+from kseq.engine.cpu.invocation import Invocation
 from kseq.engine.cpu.loops import write_loop
-from kseq.engine.cpu.plan import Plan, Write
+from kseq.engine.cpu.plan import CpuPlan, Write
 from kseq.engine.cpu.runtime import panel_bytes, runtime
-from kseq.engine.cpu.schedule import AFTER, BEFORE, DURING, Loop, Schedule, loops_for
+from kseq.engine.cpu.schedule import AFTER, BEFORE, DURING, CpuSchedule, FusedLoop, loops_for
 from kseq.engine.cpu.vectors import Vectors
-from kseq.engine.cpu.workspace import CHUNK, Memory
+from kseq.engine.cpu.workspace import CHUNK, Workspace
 from kseq.program import Node
 from kseq.program.gradient import Outer
 
 
 class Sweep:
     def __init__(
-        self, code: Code, frame: Frame, plan: Plan, schedule: Schedule, memory: Memory, target: Target
+        self,
+        code: Code,
+        invocation: Invocation,
+        plan: CpuPlan,
+        schedule: CpuSchedule,
+        space: Workspace,
+        cpu: Cpu,
     ):
-        self.code, self.frame, self.plan, self.schedule, self.memory = code, frame, plan, schedule, memory
-        self.target, self.vectors = target, Vectors(code, target.lanes)
-        self.thread = code.args[1]
-        self.scratch = frame.workspace + memory.shared + self.thread * memory.per_thread
-        self.rows, self.positions, self.starts = (
-            Words(self.scratch + offset) for offset in (memory.rows, memory.positions, memory.starts)
+        self.code, self.invocation, self.plan, self.schedule, self.space = (
+            code,
+            invocation,
+            plan,
+            schedule,
+            space,
         )
-        ports = list(zip(plan.ports, frame.ports, strict=True))
-        self.mask = next((address for port, address in ports if port.kind == "mask"), None)
-        arrays = [(address, port.shape[0] * FLOAT) for port, address in ports if port.kind == "history"]
+        self.cpu, self.vectors = cpu, Vectors(code, cpu.lanes)
+        self.thread = code.args[1]
+        self.scratch = invocation.workspace + space.shared + self.thread * space.per_thread
+        self.rows, self.positions, self.starts = (
+            Words(self.scratch + offset) for offset in (space.rows, space.positions, space.starts)
+        )
+        arguments = list(zip(plan.arguments, invocation.arguments, strict=True))
+        self.mask = next((address for argument, address in arguments if argument.kind == "mask"), None)
+        arrays = [
+            (address, argument.shape[0] * FLOAT)
+            for argument, address in arguments
+            if argument.kind == "history"
+        ]
         self.history = dict(zip(plan.history, arrays, strict=True))
 
     def write(self) -> None:
-        code, frame = self.code, self.frame
-        groups = frame.threads * ceil_divide(frame.batch, frame.threads * CHUNK)
-        with code.loop(self.thread, groups, frame.threads) as group:
-            self.first_row, self.last_row = frame.batch * group // groups, frame.batch * (group + 1) // groups
+        code, invocation = self.code, self.invocation
+        groups = invocation.threads * ceil_divide(invocation.batch, invocation.threads * CHUNK)
+        with code.loop(self.thread, groups, invocation.threads) as group:
+            self.first_row, self.last_row = (
+                invocation.batch * group // groups,
+                invocation.batch * (group + 1) // groups,
+            )
             self._write_group()
 
     def _write_group(self) -> None:
-        code, steps, backward = self.code, self.frame.steps, self.plan.backward
+        code, steps, backward = self.code, self.invocation.steps, self.plan.backward
         with code.loop(self.first_row, self.last_row) as row:
             self._write_row(self.plan.start, row, 0)
         # Where the chunk begins in the history. The backward pass starts from the end.
@@ -69,7 +88,7 @@ class Sweep:
                 self.base.add(count)
 
     def _position(self, row: Int, step: Int) -> Int:
-        return row * self.frame.steps + (self.frame.steps - 1 - step if self.plan.reverse else step)
+        return row * self.invocation.steps + (self.invocation.steps - 1 - step if self.plan.reverse else step)
 
     def _valid(self, position: Int) -> Number:
         return 1 if self.mask is None else self.code.minimum(self.code.load(self.mask + position, I8), 1)
@@ -104,7 +123,7 @@ class Sweep:
     def _write_phase(self, phase: int, first: Int, last: Int, turn: Int) -> None:
         """Runs a phase on the chunk's entries from `first` up to `last`."""
         for task in self.schedule.phases[phase]:
-            if isinstance(task, Loop):
+            if isinstance(task, FusedLoop):
                 self._write_entries(task, first, last)
             elif isinstance(task, Node):
                 self._write_product(task, first, last, turn)
@@ -112,24 +131,24 @@ class Sweep:
                 self._write_outer(task, first, last, turn)
 
     def _write_product(self, product: Node, first: Int, last: Int, turn: Int) -> None:
-        (operand,), panel = product.args, panel_bytes(self.target)
+        (operand,), panel = product.args, panel_bytes(self.cpu)
         left = *self._buffer(operand, first), FLOAT
-        right = self.frame.workspace + self.memory.packed[product.detail], operand.width * panel, panel
+        right = self.invocation.workspace + self.space.packed[product.detail], operand.width * panel, panel
         sizes = last - first, product.width, operand.width
         self.code.call(
-            runtime(self.target).multiply, *self._buffer(product, first), *left, *right, *sizes, 0, turn
+            runtime(self.cpu).multiply, *self._buffer(product, first), *left, *right, *sizes, 0, turn
         )
 
     def _write_outer(self, outer: Outer, first: Int, last: Int, turn: Int) -> None:
-        offset, stride = self.memory.sums[outer.matrix.index]
+        offset, stride = self.space.sums[outer.matrix.index]
         (a, a_stride), (b, b_stride) = self._buffer(outer.operand, first), self._buffer(outer.gradient, first)
-        left, right = (a, FLOAT, a_stride), (b, panel_bytes(self.target), b_stride)  # `a` is read transposed.
+        left, right = (a, FLOAT, a_stride), (b, panel_bytes(self.cpu), b_stride)  # `a` is read transposed.
         sizes = outer.operand.width, outer.gradient.width, last - first
         self.code.call(
-            runtime(self.target).multiply, self.scratch + offset, stride, *left, *right, *sizes, 1, turn
+            runtime(self.cpu).multiply, self.scratch + offset, stride, *left, *right, *sizes, 1, turn
         )
 
-    def _write_entries(self, loop: Loop, first: Int, last: Int) -> None:
+    def _write_entries(self, loop: FusedLoop, first: Int, last: Int) -> None:
         with self.code.loop(0, last - first) as entry:
             row, position = self.rows[first + entry], self.positions[first + entry]
 
@@ -146,12 +165,12 @@ class Sweep:
         if node in self.history:
             array, stride = self.history[node]
             return array + (self.base.get() + first) * stride, stride
-        offset, stride = self.memory.buffers[node]
+        offset, stride = self.space.buffers[node]
         # A buffer that lasts for one step is used from its start each time, so that it stays in the cache.
         return self.scratch + offset + (first * stride if node in self.schedule.lasting else 0), stride
 
     def _leaf(self, node: Node, row: Int, position: Number) -> Int:
-        if node.detail in self.memory.sums:
-            return self.scratch + self.memory.sums[node.detail].offset
+        if node.detail in self.space.sums:
+            return self.scratch + self.space.sums[node.detail].offset
         index = row if node.op == "row" else position if node.op == "sequence" else 0
-        return self.frame.ports[node.detail] + index * node.width * FLOAT
+        return self.invocation.arguments[node.detail] + index * node.width * FLOAT

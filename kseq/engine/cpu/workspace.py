@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from kseq.engine.cpu.code import FLOAT, LINE, WORD, ceil_divide
-from kseq.engine.cpu.device import Target
-from kseq.engine.cpu.plan import Plan
+from kseq.engine.cpu.device import Cpu
+from kseq.engine.cpu.plan import CpuPlan
 from kseq.engine.cpu.runtime import packed_bytes
-from kseq.engine.cpu.schedule import Schedule
+from kseq.engine.cpu.schedule import CpuSchedule
 from kseq.program import Node
 from kseq.program.nodes import Matrix
 
@@ -20,10 +20,10 @@ class Extent(NamedTuple):
     stride: int
 
 
-class Memory:
+class Workspace:
     """The workspace is the packed matrices and then, for each thread, a part of `per_thread` bytes."""
 
-    def __init__(self, plan: Plan, schedule: Schedule, target: Target) -> None:
+    def __init__(self, plan: CpuPlan, schedule: CpuSchedule, cpu: Cpu) -> None:
         self.packed: dict[Matrix, int] = {}
         self.shared = 0
         for matrix in dict.fromkeys(
@@ -31,14 +31,14 @@ class Memory:
         ):
             shape = (matrix.columns, matrix.rows) if matrix.transposed else (matrix.rows, matrix.columns)
             self.packed[matrix] = self.shared
-            self.shared += _lines(packed_bytes(target, *shape))
+            self.shared += _lines(packed_bytes(cpu, *shape))
 
         # A thread sums the parameters' gradients for its own rows, in the first `summed` bytes of its part.
         self.per_thread = 0
         self.sum_shapes = {
-            index: (math.prod(port.shape[:-1]), port.shape[-1])
-            for index, port in enumerate(plan.outputs, len(plan.inputs))
-            if port.kind == "parameter"
+            index: (math.prod(argument.shape[:-1]), argument.shape[-1])
+            for index, argument in enumerate(plan.outputs, len(plan.inputs))
+            if argument.kind == "parameter"
         }
         self.sums = {index: self._reserve(*shape) for index, shape in self.sum_shapes.items()}
         self.summed = self.per_thread

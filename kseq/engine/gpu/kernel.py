@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kseq.engine.gpu.device import Gpu
-from kseq.engine.gpu.plan import Plan
-from kseq.engine.gpu.products import FLOAT, QUAD, Product, Tiling, combined
-from kseq.engine.gpu.ptx import Code, Operand
-from kseq.engine.gpu.schedule import IN_TENSORS, WARP, Schedule, parts_of
+from kseq.engine.gpu.plan import GpuPlan
+from kseq.engine.gpu.products import FLOAT, QUAD, ResidentMatrix, Tiling, combined
+from kseq.engine.gpu.ptx import Ptx, Register
+from kseq.engine.gpu.schedule import IN_TENSORS, WARP, GpuSchedule, parts_of
 from kseq.program import Node, nodes
 
 CALL_TARGET = "__gpu$xla.gpu.ptx"
@@ -21,7 +21,7 @@ _SECTOR = 32  # Bytes
 _NEUTRAL = {"sum": 0.0, "largest": -math.inf}
 
 
-class Kernel(NamedTuple):
+class GpuKernel(NamedTuple):
     """Its arguments are [rows of a direction, steps] in int32, the `inputs`, and the plan's outputs."""
 
     ptx: str
@@ -45,26 +45,26 @@ def quoted(text: str) -> str:
 
 
 @functools.lru_cache(64)
-def generate(plan: Plan, gpu: Gpu) -> Kernel:
+def generate(plan: GpuPlan, gpu: Gpu) -> GpuKernel:
     """Raises `Unsupported` for a plan that does not fit the GPU."""
-    schedule = Schedule(plan, gpu)
+    schedule = GpuSchedule(plan, gpu)
     writer = _Writer(plan, schedule)
     writer.write()
     arguments = 1 + len(writer.inputs) + len(plan.carries) + len(plan.writes)
     text = writer.code.module("NAME", arguments, schedule.threads)
     name = f"kseq_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-    return Kernel(
+    return GpuKernel(
         text.replace("NAME", name), name, schedule.threads, schedule.shared_bytes, tuple(writer.inputs)
     )
 
 
 class _Writer:
-    def __init__(self, plan: Plan, schedule: Schedule) -> None:
-        self.plan, self.schedule, self.code = plan, schedule, Code()
+    def __init__(self, plan: GpuPlan, schedule: GpuSchedule) -> None:
+        self.plan, self.schedule, self.code = plan, schedule, Ptx()
         self.reads = {kind: [n for n in schedule.held if _source(n).op == kind] for kind in IN_TENSORS}
         tensors = (_source(node).detail for reads in self.reads.values() for node in reads)
         self.inputs: list[int | Tiling] = [*dict.fromkeys(tensors), *schedule.tilings.values()]
-        self.values: dict[Node, list[Operand]] = {}
+        self.values: dict[Node, list[Register]] = {}
         code = self.code
         self.thread, self.direction = (code.value("r", "mov.u32", name) for name in ("%tid.x", "%ctaid.y"))
         self.room = code.value("r", "mov.u32", "room")
@@ -103,7 +103,7 @@ class _Writer:
         for tiling, placement in schedule.placements.items():
             size, start = tiling.quads * tiling.threads * QUAD, self._input(tiling)
             address = code.value("d", "mad.wide.u32", self.direction, size, start)
-            self.products[tiling.matrix] = Product(code, tiling, *placement, address)
+            self.products[tiling.matrix] = ResidentMatrix(code, tiling, *placement, address)
         with code.only(self.is_lane):
             self.values |= self._read("parameter", self.direction)
         code.barrier()
@@ -112,7 +112,7 @@ class _Writer:
         code, plan, schedule = self.code, self.plan, self.schedule
         last = code.value("r", "sub.s32", self.steps, 1)
 
-        def frame(step: Operand, ahead: int) -> str:
+        def frame(step: Register, ahead: int) -> str:
             step = (
                 code.value("r", "min.s32", code.value("r", "add.s32", step, ahead), last) if ahead else step
             )
@@ -161,7 +161,7 @@ class _Writer:
             if max(levels[part] for _, part in parts_of(node)) == level:
                 self._write(output, frame, node)
 
-    def _evaluate(self, node: Node) -> list[Operand]:
+    def _evaluate(self, node: Node) -> list[Register]:
         code, schedule = self.code, self.schedule
         source, start = _source(node), node.detail if node.op == "slice" else 0
         if node.op == "number":
@@ -205,7 +205,7 @@ class _Writer:
 
     # Memory.
 
-    def _read(self, kind: str, place: str) -> dict[Node, list[Operand]]:
+    def _read(self, kind: str, place: str) -> dict[Node, list[Register]]:
         """The nodes that are in tensors of one kind, from their row number `place`."""
         found = {}
         for node in self.reads[kind]:
@@ -230,10 +230,10 @@ class _Writer:
     def _share(self, node: Node, offset: int) -> None:
         self._store("shared", self.own_room, offset, node)
 
-    def _from_room(self, offset: int, width: int) -> list[Operand]:
+    def _from_room(self, offset: int, width: int) -> list[Register]:
         return self._load("shared", self.room if width == 1 else self.own_room, offset, width)
 
-    def _load(self, space: str, address: str, offset: int, width: int) -> list[Operand]:
+    def _load(self, space: str, address: str, offset: int, width: int) -> list[Register]:
         guards, stride = [None] if width == 1 else self._guards(width), self.schedule.lanes * FLOAT
         return [
             self.code.load(space, address, offset + slot * stride, guard) for slot, guard in enumerate(guards)
@@ -268,7 +268,7 @@ class _Writer:
     def _argument(self, index: int) -> str:
         return self.code.value("d", "cvta.to.global.u64", self.code.value("d", "ld.param.u64", f"[a{index}]"))
 
-    def _copied(self, values: Sequence[Operand]) -> list[Operand]:
+    def _copied(self, values: Sequence[Register]) -> list[Register]:
         return [self.code.value("f", "mov.f32", value) for value in values]
 
 

@@ -11,7 +11,7 @@ from kseq.engine.backend import backend
 from kseq.engine.gpu import plan as plans
 from kseq.engine.gpu.device import Gpu
 from kseq.engine.gpu.kernel import generate
-from kseq.engine.gpu.plan import Form, Plan
+from kseq.engine.gpu.plan import Form, GpuPlan
 from kseq.engine.job import Job, Operands, Result
 from kseq.engine.xla.loop import dropped
 from kseq.program import Program, Unsupported, nodes
@@ -50,7 +50,7 @@ def refusal(job: Job, operands: Operands, recipe: Recipe) -> str | None:
     return None
 
 
-class KernelPasses:
+class GpuPasses:
     """For compiled code only. With `steps`, only that many first frames are real."""
 
     def __init__(self, job: Job, recipe: Recipe, paired: bool = False) -> None:
@@ -137,7 +137,7 @@ class KernelPasses:
         each = [self._recipe.derive([source[direction] for source in sources]) for direction in range(2)]
         return [ops.stack(both) for both in zip(*each, strict=True)]
 
-    def _launch(self, plan: Plan, tensors: Sequence[Tensor], x: Tensor) -> list[Tensor]:
+    def _launch(self, plan: GpuPlan, tensors: Sequence[Tensor], x: Tensor) -> list[Tensor]:
         kernel, directions = generate(plan, self._recipe.gpu), 2 if self._directions else 1
         inputs = [
             tensors[i] if isinstance(i, int) else i.pack(tensors[i.matrix.index]) for i in kernel.inputs

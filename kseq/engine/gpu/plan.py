@@ -20,7 +20,7 @@ class Carry(NamedTuple):
     update: Node
 
 
-class Plan(NamedTuple):
+class GpuPlan(NamedTuple):
     """The outputs are the last value of each carry, and then a sequence for each write."""
 
     carries: tuple[Carry, ...]
@@ -42,7 +42,7 @@ class Form(NamedTuple):
 class Backward(NamedTuple):
     """A plan whose first carries are the states' gradients, and what its other outputs are."""
 
-    plan: Plan
+    plan: GpuPlan
     totals: tuple[Term, ...]  # For each further carry, where its sum over the steps belongs
     sequences: dict[int, int]  # For an operand that is a sequence, the write that is its gradient
     # For each part of a matrix's gradient: its index, then the places of both factors among the saved
@@ -51,12 +51,14 @@ class Backward(NamedTuple):
 
 
 @functools.lru_cache(256)
-def forward(program: Program, form: Form, save: bool) -> Plan:
+def forward(program: Program, form: Form, save: bool) -> GpuPlan:
     program = _prepared(program, form)
     starts = [nodes.leaf("row", state.detail, state.width) for state in program.state]
     outputs = [_unless_masked(program.new_state[0], form)] * form.sequences
     saved = [nodes.concatenate(group) for group in _history(program, form)] * save
-    return Plan(tuple(map(Carry, program.state, starts, program.new_state)), (*outputs, *saved), form.reverse)
+    return GpuPlan(
+        tuple(map(Carry, program.state, starts, program.new_state)), (*outputs, *saved), form.reverse
+    )
 
 
 @functools.lru_cache(256)
@@ -93,7 +95,7 @@ def backward(program: Program, form: Form, wanted: Collection[int]) -> Backward:
         total = nodes.leaf("total", number, term.value.width)
         carries.append(Carry(total, nodes.widen(nodes.number(0), total.width), total + replayed(term.value)))
     writes = tuple(replayed(node) for node in places[len(history) :] if node)
-    return Backward(Plan(tuple(carries), writes, not form.reverse), totals, sequences, outers)
+    return Backward(GpuPlan(tuple(carries), writes, not form.reverse), totals, sequences, outers)
 
 
 def rewritten(root: Node, replacement: Callable[[Node], Node | None]) -> Node:

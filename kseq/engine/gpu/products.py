@@ -7,7 +7,7 @@ from typing import NamedTuple
 from keras import ops
 
 from kseq.base.trees import Tensor
-from kseq.engine.gpu.ptx import Code, Operand
+from kseq.engine.gpu.ptx import Ptx, Register
 from kseq.program.nodes import Matrix
 
 FLOAT, QUAD = 4, 16  # Bytes of one float and of four
@@ -84,10 +84,10 @@ def tile(matrix: Matrix, threads: int, lanes: int, in_registers: int) -> Tiling 
     return min(choices, key=cycles, default=None)
 
 
-class Product:
+class ResidentMatrix:
     """One matrix in a kernel. Quads that registers don't hold are in shared memory, from `spare`."""
 
-    def __init__(self, code: Code, tiling: Tiling, in_registers: int, spare: int, address: str) -> None:
+    def __init__(self, code: Ptx, tiling: Tiling, in_registers: int, spare: int, address: str) -> None:
         self._code, self.tiling = code, tiling
         # Threads beyond the tiling repeat the last one's work, which is cheaper than to hold them back.
         thread = code.value("r", "min.u32", code.value("r", "mov.u32", "%tid.x"), tiling.threads - 1)
@@ -113,7 +113,7 @@ class Product:
         """Reads the row at one offset in shared memory, and writes the parts of the result at another."""
         code, tiling = self._code, self.tiling
         chains = 4 // tiling.run  # Four independent sums hide the latency of one.
-        sums: list[list[Operand]] = [[0.0] * chains for _ in range(tiling.columns)]
+        sums: list[list[Register]] = [[0.0] * chains for _ in range(tiling.columns)]
         weights = iter(self._weights)
         for level in range(tiling.depth):
             terms = code.load_four("shared", self._row, row + level * tiling.splits * QUAD)
@@ -132,7 +132,7 @@ class Product:
             )
 
 
-def combined(code: Code, op: str, values: Sequence[Operand]) -> Operand:
+def combined(code: Ptx, op: str, values: Sequence[Register]) -> Register:
     """The values combined in pairs, which takes less time than in a chain."""
     if len(values) == 1:
         return values[0]

@@ -6,7 +6,7 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 
-Operand = str | int | float  # A register's name, or a literal
+Register = str | int | float  # Its name, or a literal that stands in its place
 
 _TYPES = {"f": "f32", "r": "b32", "d": "b64", "p": "pred"}
 _INSTRUCTIONS = {
@@ -27,23 +27,23 @@ _SMALL = 0.25
 _ERF_SCALE, _ERF_SERIES = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
-class Code:
+class Ptx:
     """Registers are named for their types: %f floats, %r 32 bits, %d 64 bits and %p predicates."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._counts: collections.Counter[str] = collections.Counter()
-        self._predicates: dict[Operand, str] = {}  # Of the comparisons, which are floats in a program
+        self._predicates: dict[Register, str] = {}  # Of the comparisons, which are floats in a program
 
     def new(self, kind: str) -> str:
         self._counts[kind] += 1
         return f"%{kind}{self._counts[kind] - 1}"
 
-    def emit(self, instruction: str, *operands: Operand, when: str | None = None) -> None:
+    def emit(self, instruction: str, *operands: Register, when: str | None = None) -> None:
         guard = f"@{when} " if when else ""
         self._lines.append(f"{guard}{instruction} {', '.join(map(_text, operands))};")
 
-    def value(self, kind: str, instruction: str, *operands: Operand) -> str:
+    def value(self, kind: str, instruction: str, *operands: Register) -> str:
         result = self.new(kind)
         self.emit(instruction, result, *operands)
         return result
@@ -60,7 +60,7 @@ class Code:
         return results
 
     def store(
-        self, space: str, address: str, offset: int, values: Sequence[Operand], when: str | None = None
+        self, space: str, address: str, offset: int, values: Sequence[Register], when: str | None = None
     ) -> None:
         size = f".v{len(values)}" if len(values) > 1 else ""
         self.emit(
@@ -82,7 +82,7 @@ class Code:
         self._lines.append(f"{end}:")
 
     @contextlib.contextmanager
-    def loop(self, first: Operand, limit: Operand, stride: Operand) -> Iterator[str]:
+    def loop(self, first: Register, limit: Register, stride: Register) -> Iterator[str]:
         counter, top = self.value("r", "mov.u32", first), self._label()
         with self.only(self.value("p", "setp.lt.s32", counter, limit)):
             self._lines += [f"{top}:", '.pragma "nounroll";']
@@ -109,7 +109,7 @@ class Code:
 
     # Element-wise operations.
 
-    def apply(self, op: str, *args: Operand) -> Operand:
+    def apply(self, op: str, *args: Register) -> Register:
         if op in _INSTRUCTIONS:
             return self.value("f", _INSTRUCTIONS[op], *args)
         if op in _COMPARISONS:
@@ -121,39 +121,39 @@ class Code:
             return args[0]
         return getattr(self, f"_{op}")(*args)
 
-    def choose(self, predicate: str, then: Operand, otherwise: Operand) -> str:
+    def choose(self, predicate: str, then: Register, otherwise: Register) -> str:
         return self.value("f", "selp.f32", then, otherwise, predicate)
 
-    def multiply_add(self, a: Operand, b: Operand, c: Operand) -> str:
+    def multiply_add(self, a: Register, b: Register, c: Register) -> str:
         return self.value("f", "fma.rn.f32", a, b, c)
 
-    def _select(self, condition: Operand, then: Operand, otherwise: Operand) -> str:
+    def _select(self, condition: Register, then: Register, otherwise: Register) -> str:
         predicate = self._predicates.get(condition) or self.value("p", "setp.neu.f32", condition, 0.0)
         return self.choose(predicate, then, otherwise)
 
-    def _exp(self, x: Operand, scale: float = 1) -> str:
+    def _exp(self, x: Register, scale: float = 1) -> str:
         return self.value("f", "ex2.approx.ftz.f32", self.apply("multiply", x, scale / math.log(2)))
 
-    def _log(self, x: Operand) -> Operand:
+    def _log(self, x: Register) -> Register:
         return self.apply("multiply", self.value("f", "lg2.approx.f32", x), math.log(2))
 
-    def _sigmoid(self, x: Operand, scale: float = 1) -> str:
+    def _sigmoid(self, x: Register, scale: float = 1) -> str:
         return self.value("f", "rcp.approx.ftz.f32", self.apply("add", self._exp(x, -scale), 1.0))
 
-    def _tanh(self, x: Operand) -> str:
+    def _tanh(self, x: Register) -> str:
         series = self._odd_series(x, (1.0, -1 / 3, 2 / 15, -17 / 315))
         return self._when_small(x, series, self.multiply_add(self._sigmoid(x, 2), 2.0, -1.0))
 
-    def _expm1(self, x: Operand) -> str:
+    def _expm1(self, x: Register) -> str:
         series = self._series(x, [1 / math.factorial(k) for k in range(1, 7)])
         return self._when_small(x, self.apply("multiply", x, series), self.apply("add", self._exp(x), -1.0))
 
-    def _log1p(self, x: Operand) -> str:
+    def _log1p(self, x: Register) -> str:
         ratio = self.apply("divide", x, self.apply("add", x, 2.0))
         series = self._odd_series(ratio, (2.0, 2 / 3, 2 / 5, 2 / 7))
         return self._when_small(x, series, self._log(self.apply("add", x, 1.0)))
 
-    def _erf(self, x: Operand) -> str:
+    def _erf(self, x: Register) -> str:
         t = self.value(
             "f", "rcp.approx.ftz.f32", self.multiply_add(self.value("f", "abs.f32", x), _ERF_SCALE, 1.0)
         )
@@ -164,7 +164,7 @@ class Code:
         series = self._odd_series(x, [2 / math.sqrt(math.pi) / k for k in (1, -3, 10, -42)])
         return self._when_small(x, series, self.value("f", "copysign.f32", x, size))
 
-    def _power(self, base: Operand, exponent: Operand) -> str:
+    def _power(self, base: Register, exponent: Register) -> str:
         size = self._exp(self.apply("multiply", exponent, self._log(self.value("f", "abs.f32", base))))
         half = self.apply("multiply", exponent, 0.5)
         is_whole, is_even = (self.apply("equal", x, self.apply("floor", x)) for x in (exponent, half))
@@ -172,36 +172,36 @@ class Code:
         result = self._select(self.apply("less", base, 0.0), signed, size)
         return self._select(self.apply("equal", exponent, 0.0), 1.0, result)
 
-    def _sin(self, x: Operand) -> str:
+    def _sin(self, x: Register) -> str:
         return self.value("f", "sin.approx.f32", self._within_a_turn(x))
 
-    def _cos(self, x: Operand) -> str:
+    def _cos(self, x: Register) -> str:
         return self.value("f", "cos.approx.f32", self._within_a_turn(x))
 
-    def _within_a_turn(self, x: Operand) -> str:
+    def _within_a_turn(self, x: Register) -> str:
         turns = self.value("f", "cvt.rni.f32.f32", self.apply("multiply", x, 1 / math.tau))
         (rounded,) = struct.unpack("f", struct.pack("f", math.tau))
         return self.multiply_add(turns, rounded - math.tau, self.multiply_add(turns, -rounded, x))
 
-    def _when_small(self, x: Operand, then: Operand, otherwise: Operand) -> str:
+    def _when_small(self, x: Register, then: Register, otherwise: Register) -> str:
         return self.choose(
             self.value("p", "setp.lt.f32", self.value("f", "abs.f32", x), _SMALL), then, otherwise
         )
 
-    def _series(self, x: Operand, coefficients: Sequence[float]) -> Operand:
+    def _series(self, x: Register, coefficients: Sequence[float]) -> Register:
         """Lowest power first."""
-        total: Operand = coefficients[-1]
+        total: Register = coefficients[-1]
         for coefficient in reversed(coefficients[:-1]):
             total = self.multiply_add(total, x, coefficient)
         return total
 
-    def _odd_series(self, x: Operand, coefficients: Sequence[float]) -> Operand:
+    def _odd_series(self, x: Register, coefficients: Sequence[float]) -> Register:
         return self.apply("multiply", x, self._series(self.apply("multiply", x, x), coefficients))
 
 
-def _text(operand: Operand) -> str:
+def _text(operand: Register) -> str:
     return f"0f{struct.pack('>f', operand).hex()}" if isinstance(operand, float) else str(operand)
 
 
-def _vector(values: Sequence[Operand]) -> str:
+def _vector(values: Sequence[Register]) -> str:
     return "{" + ", ".join(map(_text, values)) + "}"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from kseq.engine.gpu.device import Gpu
-from kseq.engine.gpu.plan import Plan
+from kseq.engine.gpu.plan import GpuPlan
 from kseq.engine.gpu.products import FLOAT, QUAD, Tiling, tile
 from kseq.program import Node, Unsupported, nodes
 
@@ -17,14 +17,14 @@ _WEIGHTS_FOR_A_THREAD = 64
 _VALUES_FOR_A_THREAD = 2000
 
 
-class Schedule:
+class GpuSchedule:
     """One block of threads runs one row. The first `lanes` threads do the element-wise work.
 
     Element i of a held node is in a register of thread i % lanes, and a node of width 1 is in all of them.
     Numbers pass between threads through shared memory, in buffers that each serve one purpose.
     """
 
-    def __init__(self, plan: Plan, gpu: Gpu) -> None:
+    def __init__(self, plan: GpuPlan, gpu: Gpu) -> None:
         self.held = self._held(plan)
         self.levels: dict[Node, int] = {}  # How many barriers of a step come before a node is known
         for node in nodes.ancestors(self.held):
@@ -57,7 +57,7 @@ class Schedule:
         is_read = node.op == "slice" and node.args[0].op in (*IN_TENSORS, "matmul")
         return node.op in ("slice", "concatenate") and not is_read
 
-    def _held(self, plan: Plan) -> list[Node]:
+    def _held(self, plan: GpuPlan) -> list[Node]:
         """The nodes that need registers, arguments first. The others are read or written in parts."""
         roots = [*(node for carry in plan.carries for node in carry), *plan.writes]
         held = {node for carry in plan.carries for node in carry}
@@ -83,7 +83,7 @@ class Schedule:
             elif self.is_moved(node):
                 yield ("moved", node), node.args[0].width if node.op == "slice" else node.width
 
-    def _free_quads(self, plan: Plan) -> int:
+    def _free_quads(self, plan: GpuPlan) -> int:
         """How many fours of a thread's registers can hold weights."""
         lasting = sum(self.slots(carry.leaf) for carry in plan.carries)
         for node in self.held:

@@ -10,12 +10,12 @@ import jax
 from llvmlite import ir
 
 from kseq.base.trees import Tensor
-from kseq.engine.cpu import device as targets
+from kseq.engine.cpu import device
 from kseq.engine.cpu.code import FLOAT, I32, LINE, WORD, Code, Int, Words
-from kseq.engine.cpu.frame import Frame
-from kseq.engine.cpu.kernel import Kernel
+from kseq.engine.cpu.invocation import Invocation
+from kseq.engine.cpu.kernel import CpuKernel
 from kseq.engine.cpu.passes import usable_cores
-from kseq.engine.cpu.plan import Plan
+from kseq.engine.cpu.plan import CpuPlan
 
 # Places in the structures of xla/ffi/api/c_api.h, counted in 64-bit words.
 _EXTENSION, _ARGUMENTS, _RESULTS = 1, 9, 14  # XLA_FFI_CallFrame
@@ -24,30 +24,32 @@ _EXTENSION_TYPE, _METADATA = 1, 3  # XLA_FFI_Metadata_Extension
 _VERSION, _TRAITS = 3, 4  # XLA_FFI_Metadata
 _IS_METADATA, _MINOR_VERSION = 1, 3
 
-_libraries: list[targets.Library] = []  # XLA may call them for as long as the process lives.
+_libraries: list[device.Library] = []  # XLA may call them for as long as the process lives.
 
 
 def available() -> bool:
     return os.name == "posix"
 
 
-def call(plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
+def call(plan: CpuPlan, inputs: Sequence[Tensor]) -> list[Tensor]:
     threads, (batch, steps, _) = usable_cores(), inputs[0].shape
-    name, kernel = _registered(plan, targets.current(), threads)
-    shapes = [port.full_shape(batch, steps) for port in plan.outputs]
+    name, kernel = _registered(plan, device.current(), threads)
+    shapes = [argument.full_shape(batch, steps) for argument in plan.outputs]
     shapes.append(((kernel.workspace_bytes(threads) + LINE) // FLOAT,))  # type: ignore[arg-type]
     # The kernel trusts its sizes, so any that disagree must fail here.
-    inputs = [t.reshape(port.full_shape(batch, steps)) for t, port in zip(inputs, plan.inputs, strict=True)]
+    inputs = [
+        t.reshape(argument.full_shape(batch, steps)) for t, argument in zip(inputs, plan.inputs, strict=True)
+    ]
     results = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
     return list(jax.ffi.ffi_call(name, results, vmap_method="sequential")(*inputs)[:-1])
 
 
 @functools.cache
-def _registered(plan: Plan, target: targets.Target, threads: int) -> tuple[str, Kernel]:
+def _registered(plan: CpuPlan, cpu: device.Cpu, threads: int) -> tuple[str, CpuKernel]:
     module = ir.Module()
-    kernel = Kernel(module, plan, target, threads)
+    kernel = CpuKernel(module, plan, cpu, threads)
     _write_handler(Code(module, "handler", 1), kernel)
-    library = targets.Library(module, target)
+    library = device.Library(module, cpu)
     _libraries.append(library)
     # JAX may cache a compiled program on disk, where a name must never come to mean another kernel.
     name = f"kseq_{len(_libraries)}_{hashlib.sha256(str(module).encode()).hexdigest()[:16]}"
@@ -57,7 +59,7 @@ def _registered(plan: Plan, target: targets.Target, threads: int) -> tuple[str, 
     return name, kernel
 
 
-def _write_handler(code: Code, kernel: Kernel) -> None:
+def _write_handler(code: Code, kernel: CpuKernel) -> None:
     call_frame, plan = Words(code.args[0]), kernel.plan
     extension = call_frame[_EXTENSION]
     with code.when(extension.differs(0)):
@@ -74,5 +76,5 @@ def _write_handler(code: Code, kernel: Kernel) -> None:
     addresses = [field(_ARGUMENTS, index, _DATA) for index in range(len(plan.inputs))]
     addresses += [field(_RESULTS, index, _DATA) for index in range(len(plan.outputs))]
     workspace = (field(_RESULTS, len(plan.outputs), _DATA) + (LINE - 1)) & -LINE
-    kernel.run(code, Frame(batch, steps, kernel.threads(code, batch, steps), workspace, addresses))
+    kernel.run(code, Invocation(batch, steps, kernel.threads(code, batch, steps), workspace, addresses))
     code.finish()

@@ -8,13 +8,14 @@ from kseq.base.trees import Tensor
 from kseq.engine.gpu import device
 from kseq.engine.gpu.device import Gpu
 from kseq.engine.gpu.kernel import CALL_TARGET
+from kseq.private.jax import Tracer
 
 
 def target(x: Tensor) -> Gpu | None:
     """The GPU that work on `x` will run on."""
     if assumed := device.assumed.get():
         return assumed
-    chosen = jax.config.jax_default_device if isinstance(x, jax.core.Tracer) else next(iter(x.devices()))
+    chosen = jax.config.jax_default_device if isinstance(x, Tracer) else next(iter(x.devices()))
     chosen = jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
     if chosen.platform != "gpu":
         return None

@@ -9,7 +9,7 @@ import keras
 
 from kseq.base.trees import tensors_of
 from kseq.engine import pair, plain
-from kseq.engine.cpu.passes import NativePasses
+from kseq.engine.cpu.passes import CpuPasses
 from kseq.engine.gpu import passes as kernel
 from kseq.engine.gpu.device import Gpu
 from kseq.engine.jax import custom_call, differentiable, gpu
@@ -62,7 +62,7 @@ def _run(job: Job, operands: Operands, step: TracedStep, setting: _Setting) -> t
 def _choose(job: Job, operands: Operands, step: TracedStep, setting: _Setting) -> tuple[Passes, Execution]:
     def xla(reason: str) -> tuple[Passes, Execution]:
         tuning = loop.FOR_GPU if setting.target else loop.FOR_CPU
-        return loop.Loop(job, tuning, setting.paired), Execution("xla", reason)
+        return loop.XlaLoop(job, tuning, setting.paired), Execution("xla", reason)
 
     if setting.requested == "xla":
         return xla("it was asked for")
@@ -78,9 +78,9 @@ def _choose(job: Job, operands: Operands, step: TracedStep, setting: _Setting) -
         recipe = kernel.Recipe(program, derive, setting.target)
         if reason := kernel.refusal(job, operands, recipe):
             return xla(reason)
-        return kernel.KernelPasses(job, recipe, setting.paired), Execution("kernel", "the default on a GPU")
+        return kernel.GpuPasses(job, recipe, setting.paired), Execution("kernel", "the default on a GPU")
     if jax.default_backend() != "cpu":
         return xla("the layer may run on an accelerator")
     if not custom_call.available():
         return xla("the native kernel needs POSIX threads")
-    return NativePasses(job, program, derive, custom_call.call), Execution("native", "the default on a CPU")
+    return CpuPasses(job, program, derive, custom_call.call), Execution("native", "the default on a CPU")

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import numpy as jnp
-from jax.extend.core import Literal
 
 from kseq.base.trees import Tensor, tensors_of, with_tensors
 from kseq.engine.job import Job, Operands
 from kseq.engine.step import assemble, isolated_step, step_shapes
+from kseq.private.jax import Literal, Tracer, eval_jaxpr, own_function_name, part_of
 from kseq.program import Node, Program, Unsupported, composites, nodes
 from kseq.program.composites import less, select
 from kseq.program.nodes import Matrix, apply
@@ -78,7 +78,7 @@ class TracedStep:
     @functools.cached_property
     def fingerprint(self) -> int | None:
         """Changes with anything that the step reads from outside. None if some of that is being traced."""
-        if any(isinstance(value, jax.core.Tracer) for value in self._closed.consts):
+        if any(isinstance(value, Tracer) for value in self._closed.consts):
             return None
         return hash(
             (str(self._closed.jaxpr), *(np.asarray(value).tobytes() for value in self._closed.consts))
@@ -90,16 +90,16 @@ class TracedStep:
         given, results = with_tensors(self._specs, jaxpr.invars), with_tensors(self._results, jaxpr.outvars)
         translator = _Translator(jaxpr, len(tensors_of(operands)))
         program = assemble(self._job, operands, given, results, translator.bind, translator.node)
-        shared = jaxpr.replace(
+        shared = part_of(
+            jaxpr,
             invars=tensors_of((given.recurrent_bias, given.own_weights)),
             outvars=[variable for variable, _ in translator.derived],
             eqns=[e for e in jaxpr.eqns if translator.of_rows.isdisjoint(e.outvars)],
-            debug_info=jaxpr.debug_info.with_unknown_names(),
         )
 
         def derive(weights: Sequence[Tensor]) -> list[Tensor]:
             """Matrices come out as (rows, columns), and all else flat."""
-            found = zip(jax.core.eval_jaxpr(shared, constants, *weights), translator.derived, strict=True)
+            found = zip(eval_jaxpr(shared, constants, *weights), translator.derived, strict=True)
             return [
                 v.astype("float32").ravel() if flip is None else v.T if flip else v for v, (_, flip) in found
             ]
@@ -160,10 +160,8 @@ class _Translator:
             return apply(_SAME[kind], *args)
         if kind in _COMPOSED:
             return _COMPOSED[kind](*args)
-        if kind == "custom_jvp_call":
-            source = options["call_jaxpr"].jaxpr.debug_info
-            if source.func_name in _WITH_A_RULE and "_src" in source.func_src_info:
-                return _WITH_A_RULE[source.func_name](*args)
+        if kind == "custom_jvp_call" and (name := own_function_name(equation)) in _WITH_A_RULE:
+            return _WITH_A_RULE[name](*args)
         if kind in _ACROSS_A_ROW and tuple(options["axes"]) == (1,):
             return _ACROSS_A_ROW[kind](args[0])
         if kind == "round" and options["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:

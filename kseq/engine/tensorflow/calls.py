@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from kseq.base.trees import Tensor
+from kseq.private.tensorflow import flat_call
 
 
 def compile_call(
@@ -13,12 +14,5 @@ def compile_call(
 ) -> Callable[[Sequence[Any]], list[Tensor]]:
     """`function`, for arrays or tensors that fit `specs`. It reads the `variables` anew at each call."""
     signature = [tf.TensorSpec(spec.shape, spec.dtype) for spec in specs]
-    traced = tf.function(function, autograph=False).get_concrete_function(signature)
-    captured = traced.captured_inputs
-
-    def call(values: Sequence[Any]) -> list[Tensor]:
-        # The public call spends longer on matching its arguments than a small model spends on a frame.
-        tensors = [value if isinstance(value, tf.Tensor) else tf.constant(value) for value in values]
-        return traced._call_flat(tensors, captured)
-
-    return call
+    call = flat_call(tf.function(function, autograph=False).get_concrete_function(signature))
+    return lambda values: call([v if isinstance(v, tf.Tensor) else tf.constant(v) for v in values])

@@ -14,15 +14,14 @@ from typing import Any
 
 import tensorflow as tf
 from llvmlite import ir
-from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import op_def_library
 
 from kseq.base.trees import Tensor
-from kseq.engine.cpu import device as targets
+from kseq.engine.cpu import device
 from kseq.engine.cpu.code import FLOAT, I32, Code, Int, Number, c_function
-from kseq.engine.cpu.frame import Frame
-from kseq.engine.cpu.kernel import Kernel
-from kseq.engine.cpu.plan import Plan
+from kseq.engine.cpu.invocation import Invocation
+from kseq.engine.cpu.kernel import CpuKernel
+from kseq.engine.cpu.plan import CpuPlan
+from kseq.private.tensorflow import run_eagerly
 
 _NAME = "KseqKernel"
 _INVALID_ARGUMENT = 3
@@ -30,7 +29,7 @@ _FRAMEWORK = sorted(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework*"
 
 # An operation names its kernel by a random key, so a graph from another process finds none, not a wrong one.
 _kernels: dict[int, "_Entry"] = {}
-_numbers: dict[tuple[Plan, targets.Target, int], int] = {}
+_numbers: dict[tuple[CpuPlan, device.Cpu, int], int] = {}
 _lock = threading.Lock()
 
 
@@ -38,8 +37,8 @@ def available() -> bool:
     return bool(_FRAMEWORK)
 
 
-def call(plan: Plan, threads: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-    key = plan, targets.current(), threads
+def call(plan: CpuPlan, threads: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+    key = plan, device.current(), threads
     with _lock:
         _register()
         if key not in _numbers:
@@ -47,17 +46,18 @@ def call(plan: Plan, threads: int, inputs: Sequence[Tensor]) -> list[Tensor]:
             _kernels[_numbers[key]] = _Entry(*key)
     number, count = _numbers[key], len(plan.outputs) + 1  # The last output is the workspace.
     if tf.executing_eagerly():
-        attributes = "T", [tensor.dtype.as_datatype_enum for tensor in inputs], "N", count, "kernel", number
-        return execute.execute(_NAME.encode(), count, list(inputs), attributes, context.context())[:-1]
+        listed = "T", [tensor.dtype.as_datatype_enum for tensor in inputs], "N", count, "kernel", number
+        return run_eagerly(_NAME, inputs, count, listed)[:-1]
     if hasattr(graph := tf.compat.v1.get_default_graph(), "mark_as_unsaveable"):
         graph.mark_as_unsaveable(
             "This function was traced with kseq's native kernel, which exists only in this process. "
             'Use `model.export(path)`, or trace it within `with kseq.use_path("plain"):`.'
         )
-    outputs = op_def_library.apply_op(_NAME, inputs=inputs, N=count, kernel=number)[:-1]
+    attributes = {"N": tf.compat.v1.AttrValue(i=count), "kernel": tf.compat.v1.AttrValue(i=number)}
+    outputs = graph.create_op(_NAME, list(inputs), attrs=attributes).outputs[:-1]
     batch, steps = inputs[0].shape[:2]
-    for output, port in zip(outputs, plan.outputs, strict=True):
-        output.set_shape(port.full_shape(batch, steps))
+    for output, argument in zip(outputs, plan.outputs, strict=True):
+        output.set_shape(argument.full_shape(batch, steps))
     return outputs
 
 
@@ -93,11 +93,11 @@ def _create(construction: int) -> int | None:
 
 
 @functools.cache
-def _register() -> targets.Library:
+def _register() -> device.Library:
     module = ir.Module()
     compute = Code(module, "compute", 2)  # TensorFlow passes back what `_create` returned: the entry point.
     compute.finish(compute.call(*compute.args))
-    library = targets.Library(module, targets.current())
+    library = device.Library(module, device.current())
 
     status, definition = _invoke("NewStatus"), _invoke("NewOpDefinitionBuilder", _NAME.encode())
     for attribute in b"T: list(type)", b"N: int", b"kernel: int":
@@ -117,9 +117,9 @@ def _register() -> targets.Library:
 
 
 class _Entry:
-    def __init__(self, plan: Plan, target: targets.Target, threads: int) -> None:
-        self._plan, self._target, self._threads = plan, target, threads
-        self._library: targets.Library | None = None
+    def __init__(self, plan: CpuPlan, cpu: device.Cpu, threads: int) -> None:
+        self._plan, self._cpu, self._threads = plan, cpu, threads
+        self._library: device.Library | None = None
         self._compiling = threading.Lock()
 
     @property
@@ -128,13 +128,13 @@ class _Entry:
             if self._library is None:
                 module = ir.Module()
                 _write_entry(
-                    Code(module, "entry", 1), Kernel(module, self._plan, self._target, self._threads)
+                    Code(module, "entry", 1), CpuKernel(module, self._plan, self._cpu, self._threads)
                 )
-                self._library = targets.Library(module, self._target)
+                self._library = device.Library(module, self._cpu)
         return self._library.address("entry")
 
 
-def _write_entry(code: Code, kernel: Kernel) -> None:
+def _write_entry(code: Code, kernel: CpuKernel) -> None:
     """Checks the size of each input, allocates the outputs, and runs the kernel."""
     plan, (op,) = kernel.plan, code.args
     status, handle, dimensions = code.call(_api("NewStatus")), code.array(1), code.array(3)
@@ -161,7 +161,7 @@ def _write_entry(code: Code, kernel: Kernel) -> None:
         return data_of(tensor)
 
     addresses = []
-    for index, port in enumerate(plan.inputs):
+    for index, argument in enumerate(plan.inputs):
         handle[0] = 0
         code.call(_api("GetInput"), op, index, handle.address, status)
         require(handle[0].differs(0))
@@ -174,14 +174,18 @@ def _write_entry(code: Code, kernel: Kernel) -> None:
         size = code.call(_api("TensorByteSize"), handle[0])
         addresses.append(data_of(handle[0]))
         require(
-            size.equals(math.prod(port.full_shape(batch, steps)) * (1 if port.kind == "mask" else FLOAT)),
+            size.equals(
+                math.prod(argument.full_shape(batch, steps)) * (1 if argument.kind == "mask" else FLOAT)
+            ),
             "kseq: the sequences, `mask`, `initial_state` and `constants` of a recurrent layer must have "
             "one batch size, the mask the sequences' length, and each the width it was built for.",
         )
-    addresses += [allocate(index, port.full_shape(batch, steps)) for index, port in enumerate(plan.outputs)]
+    addresses += [
+        allocate(index, argument.full_shape(batch, steps)) for index, argument in enumerate(plan.outputs)
+    ]
     threads = kernel.threads(code, batch, steps)
     workspace = allocate(len(plan.outputs), [kernel.workspace_bytes(threads) // FLOAT])
-    kernel.run(code, Frame(batch, steps, threads, workspace, addresses))
+    kernel.run(code, Invocation(batch, steps, threads, workspace, addresses))
     code.finish(code.call(_api("DeleteStatus"), status))
     code.builder.position_at_end(failed)
     code.call(_api("OpKernelContext_Failure"), op, status)

@@ -5,23 +5,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
 
 from kseq.base.trees import Tensor, at_tensors, map_tensors, tensors_of, with_tensors
 from kseq.engine import plain
 from kseq.engine.job import Job, Operands, Result
 from kseq.engine.passes import Passes, differentiable_operands
+from kseq.private.tensorflow import could_possibly_record, should_record_backprop
 
-Reference = Callable[[Operands], Result]
+Ordinary = Callable[[Operands], Result]
 
 
-def run(job: Job, passes: Passes, operands: Operands, reference: Reference | None = None) -> Result:
-    """`reference` is the same computation in ordinary operations: by default, the plain loop."""
-    reference = reference or functools.partial(plain.run, job)
+def run(job: Job, passes: Passes, operands: Operands, ordinary: Ordinary | None = None) -> Result:
+    """`ordinary` is the same computation in ordinary operations: by default, the plain loop."""
+    ordinary = ordinary or functools.partial(plain.run, job)
     tensors, eager = tensors_of(operands), tf.executing_eagerly()
     possible = tensors_of(differentiable_operands(operands))
-    watched = [can and record.should_record_backprop([t]) for can, t in zip(possible, tensors, strict=True)]
-    if eager and not record.could_possibly_record():
+    watched = [can and should_record_backprop([t]) for can, t in zip(possible, tensors, strict=True)]
+    if eager and not could_possibly_record():
         return passes.forward(operands, save=False)[0]
     # A graph may be differentiated later, by a tape that cannot be seen from here. So every gradient stays
     # available, and the graph prunes the passes that nothing reads.
@@ -41,7 +41,7 @@ def run(job: Job, passes: Passes, operands: Operands, reference: Reference | Non
             gradients: list[Tensor | None] = [None] * len(tensors)
             for wanted in (watched,) if eager and any(watched) else (watched, unwatched):
                 found = iter(
-                    _wanted_gradients(reference, passes, given, kept, d_result, wanted) if any(wanted) else ()
+                    _wanted_gradients(ordinary, passes, given, kept, d_result, wanted) if any(wanted) else ()
                 )
                 gradients = [next(found) if want else d for want, d in zip(wanted, gradients, strict=True)]
             return gradients
@@ -63,7 +63,7 @@ def gradients(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> lis
 
 def _hidden(tree: Any) -> Any:
     """The same tensors, unseen by the tapes that are recording. A pass may still use tapes of its own."""
-    return map_tensors(lambda t: tf.stop_gradient(t) if record.should_record_backprop([t]) else t, tree)
+    return map_tensors(lambda t: tf.stop_gradient(t) if should_record_backprop([t]) else t, tree)
 
 
 def _dense(gradient: Any, like: Tensor) -> Tensor:
@@ -71,14 +71,14 @@ def _dense(gradient: Any, like: Tensor) -> Tensor:
 
 
 def _wanted_gradients(
-    reference: Reference,
+    ordinary: Ordinary,
     passes: Passes,
     operands: Operands,
     saved: Any,
     d_result: Result,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    """The wanted gradients. Should those be differentiated in turn, `reference` serves."""
+    """The wanted gradients. Should those be differentiated in turn, `ordinary` serves."""
     arguments = operands, d_result
 
     def chosen(leaves: Sequence[Any]) -> list[Any]:
@@ -98,7 +98,7 @@ def _wanted_gradients(
                 outer.watch([copy for copy in copies if copy.dtype.is_floating])
                 with tf.GradientTape() as inner:
                     inner.watch(chosen(tensors_of(again)))
-                    outputs = tensors_of(reference(again))
+                    outputs = tensors_of(ordinary(again))
                     total = tf.add_n(
                         [tf.reduce_sum(y * d) for y, d in zip(outputs, tensors_of(d_again), strict=True)]
                     )

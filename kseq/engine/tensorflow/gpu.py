@@ -4,21 +4,20 @@ import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.eager import context
 
 from kseq.base.trees import Tensor
 from kseq.engine.gpu import device
 from kseq.engine.gpu.device import Gpu
 from kseq.engine.gpu.kernel import CALL_TARGET, generate, quoted
-from kseq.engine.gpu.plan import Carry, Plan
+from kseq.engine.gpu.plan import Carry, GpuPlan
+from kseq.private.tensorflow import call_module, call_module_disable_check_platform, eager_device_type
 from kseq.program import nodes
 
 
 def pinned_to_cpu() -> bool:
     """Whether a `tf.device` block names the CPU: one in the graph, or one around the call that traces it."""
     inner = None if tf.executing_eagerly() else tf.DeviceSpec.from_string(tf.identity(0.0).device).device_type
-    return (inner or context.context().device_spec.device_type) == "CPU"
+    return (inner or eager_device_type()) == "CPU"
 
 
 def target() -> Gpu | None:
@@ -83,21 +82,21 @@ def launch(
             return {", ".join(f"%out#{i}" for i in range(len(shapes)))} : {results}
           }}
         }}"""
-    return xla.call_module(
+    return call_module(
         [x, *inputs],
         version=9,
         module=module,
         Tout=[tf.float32] * len(shapes),
         Sout=shapes,
         platforms=["CUDA"],
-        disabled_checks=[xla.call_module_disable_check_platform()],  # It may be compiled for use elsewhere.
+        disabled_checks=[call_module_disable_check_platform()],  # It may be compiled for use elsewhere.
     )
 
 
 @functools.cache
 def _try_a_kernel(gpu: Gpu) -> str | None:
     total, frame = nodes.leaf("total", 0, 1), nodes.leaf("sequence", 0, 1)
-    adding = generate(Plan((Carry(total, nodes.number(0), total + frame),), (), reverse=False), gpu)
+    adding = generate(GpuPlan((Carry(total, nodes.number(0), total + frame),), (), reverse=False), gpu)
     add_up = tf.function(
         lambda x: launch(adding.call_config(1, 1), [tf.shape(x)[:2], x], x, [1], []), jit_compile=True
     )

@@ -7,14 +7,13 @@ import tensorflow as tf
 
 from kseq.base.trees import map_tensors, tensors_of
 from kseq.engine import plain
-from kseq.engine.cpu.passes import NativePasses, usable_cores
+from kseq.engine.cpu.passes import CpuPasses, usable_cores
 from kseq.engine.gpu import passes as kernel
 from kseq.engine.job import Execution, Job, Operands, Result
 from kseq.engine.passes import Passes
 from kseq.engine.recompute import Recomputed
 from kseq.engine.tensorflow import custom_op, differentiable, gpu, translate, xla
-from kseq.engine.tensorflow.primitives import inside_xla
-from kseq.engine.tensorflow.saving import tracing_for_a_file
+from kseq.private.tensorflow import inside_xla, tracing_for_a_file
 
 
 def run_all(
@@ -36,7 +35,7 @@ def _run(job: Job, operands: Operands, execution: Execution) -> Result:
         traced = translate.traced(job, operands)
         assert traced.program and traced.derive
         threads = _threads()
-        passes = NativePasses(
+        passes = CpuPasses(
             job, traced.program, traced.derive, lambda plan, inputs: custom_op.call(plan, threads, inputs)
         )
     else:

@@ -5,10 +5,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.ops import control_flow_util
 
 from kseq.base.trees import Tensor, map_tensors, tensors_of, with_tensors
+from kseq.private.tensorflow import dynamic_update_slice, optimization_barrier
 
 eagerly = tf.init_scope
 
@@ -16,11 +15,6 @@ eagerly = tf.init_scope
 def without_tf32() -> AbstractContextManager[Any]:
     """Products keep all of float32's digits within this block. A GPU's keep three by default."""
     return tf.device("CPU")  # The switch for TF32 is the whole process's, and compiled code ignores it.
-
-
-def inside_xla() -> bool:
-    graph = tf.compat.v1.get_default_graph()
-    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
 
 
 def require_batch(x: Tensor, size: int, message: str) -> Tensor:
@@ -98,7 +92,7 @@ def repeat(body: Callable[[Tensor, Any], Any], carry: Any, count: Tensor) -> Any
 
 def barrier(values: Sequence[Tensor]) -> Sequence[Tensor]:
     """The same values, which the compiler must store: it fuses nothing across a barrier."""
-    return _shaped_like(values, xla.optimization_barrier(*values))
+    return _shaped_like(values, optimization_barrier(*values))
 
 
 def frame(sequence: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -107,7 +101,7 @@ def frame(sequence: Tensor, index: Tensor, axis: int) -> Tensor:
 
 def overwrite(sequence: Tensor, part: Tensor, start: Tensor, axis: int) -> Tensor:
     corner = tf.stack([start if other == axis else 0 for other in range(sequence.shape.rank)])
-    return xla.dynamic_update_slice(sequence, part, corner)
+    return dynamic_update_slice(sequence, part, corner)
 
 
 def _shaped_like(tensors: Sequence[Tensor], tree: Any) -> list[Tensor]:

@@ -5,7 +5,6 @@ of a few sizes, and takes the true length as its bound.
 """
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,13 +13,13 @@ import tensorflow as tf
 
 from kseq.base.trees import Tensor, map_tensors, tensors_of, with_tensors
 from kseq.engine import pair
-from kseq.engine.gpu.passes import KernelPasses, Recipe
+from kseq.engine.gpu.passes import GpuPasses, Recipe
 from kseq.engine.job import Job, Operands, Result, settings_of
 from kseq.engine.passes import Passes
 from kseq.engine.tensorflow import differentiable, gpu
 from kseq.engine.tensorflow.padding import Padding
-from kseq.engine.tensorflow.primitives import inside_xla
 from kseq.engine.xla import loop
+from kseq.private.tensorflow import inside_xla, mark_stateless
 
 # This many shapes that are known in a graph are compiled as they are.
 _EXACT_SHAPES = 2
@@ -66,7 +65,7 @@ class _Compiled:
 
     def __init__(self, job: Job, recipe: Recipe | None, paired: bool) -> None:
         tuning = loop.FOR_GPU if gpu.target() else loop.FOR_CPU
-        self._passes = KernelPasses(job, recipe, paired) if recipe else loop.Loop(job, tuning, paired)
+        self._passes = GpuPasses(job, recipe, paired) if recipe else loop.XlaLoop(job, tuning, paired)
         self._job, self._options = job, (recipe or tuning, paired)
 
     def forward(self, operands: Operands, save: bool, steps: Tensor | None = None) -> tuple[Result, Any]:
@@ -98,12 +97,11 @@ class _Compiled:
 
             function = tf.function(flat, jit_compile=True, autograph=False).get_concrete_function(*specs)
             # TensorFlow takes a kernel's launch for a side effect, and would run a pass that nothing reads.
-            atomic = function._inference_function
-            atomic._call_options = dataclasses.replace(atomic.call_options, is_stateful=False)
+            mark_stateless(function)
             cell.compiled[key] = function, results[0]
         function, structure = cell.compiled[key]
         # A graph may be run on the CPU later, as in tf.data. A kernel must stay on its GPU even then.
-        pinned = isinstance(self._passes, KernelPasses) and not inside_xla()
+        pinned = isinstance(self._passes, GpuPasses) and not inside_xla()
         with tf.device("GPU") if pinned else contextlib.nullcontext():
             return with_tensors(structure, function(*tensors))
 

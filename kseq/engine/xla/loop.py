@@ -17,7 +17,7 @@ from kseq.cells import products
 from kseq.cells.gate import Layout
 from kseq.engine.backend import backend
 from kseq.engine.job import Job, Operands, Result, take_step
-from kseq.engine.plain import Step
+from kseq.engine.plain import ScanStep
 
 
 class Tuning(NamedTuple):
@@ -48,7 +48,7 @@ class _Frame(NamedTuple):
     noise: tuple[Tensor, ...]
 
 
-class Loop:
+class XlaLoop:
     """The `Passes` of a job, for compiled code only. With `steps`, only that many first frames are real."""
 
     def __init__(self, job: Job, tuning: Tuning, paired: bool = False) -> None:
@@ -289,7 +289,7 @@ class Loop:
         return ops.reshape(flat, (*ops.shape(like)[:-1], flat.shape[-1]))
 
     def _sweep(
-        self, step: Step, carry: Any, frames: Any, reverse: bool, steps: Tensor | None
+        self, step: ScanStep, carry: Any, frames: Any, reverse: bool, steps: Tensor | None
     ) -> tuple[Any, Any]:
         """A `plain.Scan` that takes `tuning.unroll` steps a turn. Unvisited frames keep zeros."""
         axis, unroll, primitives = len(self.directions), self.tuning.unroll, backend()

@@ -5,19 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from keras.src import backend
 
 from kseq.base.trees import Tensor
-from kseq.private.patching import Replacements, defined
-
-
-def replacements() -> Replacements:
-    numpy = getattr(backend, "ops", backend).numpy  # Keras 3.16 moved it.
-    return {
-        defined(tf.Tensor, "__getitem__"): _index,
-        (numpy, "argmax"): functools.partial(_place_of, tf.argmax),
-        (numpy, "argmin"): functools.partial(_place_of, tf.argmin),
-    }
+from kseq.private.keras import ARGMAX, ARGMIN
+from kseq.private.patching import Replacements
+from kseq.private.tensorflow import INDEXING
 
 
 def _place_of(
@@ -48,3 +40,10 @@ def _index(original: Callable[..., Tensor], tensor: Tensor, index: Any, *more: A
     for axis, part in enumerate(part for part in parts if part is None or isinstance(part, slice)):
         tensor = tf.expand_dims(tensor, axis) if part is None else tensor
     return tensor
+
+
+REPLACEMENTS: Replacements = {
+    INDEXING: _index,
+    ARGMAX: functools.partial(_place_of, tf.argmax),
+    ARGMIN: functools.partial(_place_of, tf.argmin),
+}
