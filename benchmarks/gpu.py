@@ -31,7 +31,7 @@ import numpy as np
 from gpu_cases import Case, Program
 from timing import interleaved, print_row
 
-from kseq.engine.gpu.device import Gpu
+from kseq.engine.device import Gpu
 
 # Batch, steps and units.
 CUDNN_SIZES = [

@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 import kseq
-from kseq.engine.gpu import device
+from kseq.engine import device
 
 
 class MinimalGatedUnit(kseq.Cell):

@@ -9,16 +9,12 @@ from typing import Any
 import keras
 
 from kseq.base.walking import any_layer_has
-from kseq.export import files
+from kseq.export import files, pipeline
 from kseq.export.copies import build_from_copy
 from kseq.export.errors import ExportError
-from kseq.export.onnx import converter as onnx_converter
 from kseq.export.options import Options
-from kseq.export.report import Artifact, Report, describe
+from kseq.export.report import Artifact, Report
 from kseq.export.runtime import worker
-from kseq.export.tflite import converter as tflite_converter
-from kseq.export.trace.subject import Subject
-from kseq.export.verify import floating
 
 
 def to_tflite(
@@ -50,7 +46,7 @@ def to_tflite(
         ExportError: If the model cannot be exported so, or the file does not match it.
     """
     options = Options(Path(path), streaming, quantize, calibration, target, length, example_inputs, tolerance)
-    return _export(model, options, _tflite, ".onnx")
+    return _export(model, options, pipeline.build_tflite, ".onnx")
 
 
 def to_onnx(
@@ -73,7 +69,7 @@ def to_onnx(
     if target or quantize not in (None, "dynamic"):
         given = f"target={target!r}" if target else f"quantize={quantize!r}"
         raise ExportError(f'`{given}` is for TFLite: use `to_tflite`. ONNX files take `quantize="dynamic"`.')
-    return _export(model, options, _onnx, ".tflite")
+    return _export(model, options, pipeline.build_onnx, ".tflite")
 
 
 def _export(model: Any, options: Options, build: Callable[[Any, Options], Artifact], foreign: str) -> Report:
@@ -94,37 +90,3 @@ def _export(model: Any, options: Options, build: Callable[[Any, Options], Artifa
     artifact = build(model, options) if on_tensorflow else build_from_copy(build, model, options)
     files.write_all({**artifact.companions, options.path: artifact.content})
     return artifact.report
-
-
-def _tflite(model: Any, options: Options) -> Artifact:
-    if options.quantize or options.target:
-        from kseq.export import pipeline
-
-        return pipeline.build_tflite(model, options)
-    return _in_float(model, options, tflite_converter.build)
-
-
-def _onnx(model: Any, options: Options) -> Artifact:
-    if options.quantize:
-        from kseq.export import pipeline
-
-        return pipeline.build_onnx(model, options)
-    return _in_float(model, options, onnx_converter.build)
-
-
-def _in_float(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Artifact:
-    subject = Subject(model, options)
-    content = build(subject)
-    tolerance = floating.FLOAT_TOLERANCE if options.tolerance is None else options.tolerance
-    try:
-        verdict = floating.verify(subject, content, tolerance)
-    except floating.TooChaotic as chaos:
-        # All that can be shown of such a file is that it runs, and that the same export is right over few
-        # steps.
-        try:
-            brief = Subject(model, dataclasses.replace(options, length=floating.WINDOW))
-            sibling = build(brief)
-        except ExportError:
-            raise chaos from None
-        verdict = floating.verify(brief, sibling, tolerance)._replace(drift=chaos.drift)
-    return Artifact(content, describe(content, options, verdict))

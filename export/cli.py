@@ -130,9 +130,7 @@ def _inspect(given: argparse.Namespace) -> str:
 def _description(name: Path, path: Path) -> str:
     run = runners.load(path)
     rows: list[tuple[str, Any]] = [("state", port) for port in run.states]
-    with contextlib.suppress(
-        ValueError
-    ):  # Another tool's file may not take the inputs that are made up here.
+    with contextlib.suppress(ValueError):  # Another tool's file may not take these made-up inputs.
         rows.append(("latency", _latency(run)))
     return contents_of(path.read_bytes(), name).table(rows)
 

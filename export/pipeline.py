@@ -1,5 +1,6 @@
-"""Exports with `quantize=` or `target=`. Each starts from the float file, and rewrites that."""
+"""The stages of each kind of export, in order: trace, convert, quantize, verify, report."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from kseq.export.trace.graph import Graph
 from kseq.export.trace.subject import Subject
 from kseq.export.verify import floating, quantized
 from kseq.private.keras import layers_in
+from kseq.streaming.hooks import MeasuresError
 
 INTEGER_MODES = ("int8", "int16x8")
 MOST_UNROLLED_STEPS = 1024  # Over all layers and directions.
@@ -37,20 +39,41 @@ _SOURCES = {"GELU": "erfc?|tanh", "WHILE": "(stateless)?while", "IF": "(stateles
 def build_tflite(model: Any, options: Options) -> Artifact:
     if options.quantize in INTEGER_MODES or options.target:
         return _without_loops(model, options)
+    if not options.quantize:
+        return _in_float(model, options, tflite_converter.build)
     return _weights_only(
         model, options, lambda s: isolated(with_small_weights, tflite_converter.build(s), options.quantize)
     )
 
 
 def build_onnx(model: Any, options: Options) -> Artifact:
+    if not options.quantize:
+        return _in_float(model, options, onnx_converter.build)
     return _weights_only(model, options, lambda s: isolated(with_int8_weights, onnx_converter.build(s)))
+
+
+def _in_float(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Artifact:
+    subject = Subject(model, options)
+    content = build(subject)
+    tolerance = _tolerance(options)
+    try:
+        verdict = floating.verify(subject, content, tolerance)
+    except floating.TooChaotic as chaos:
+        # All that can be shown of such a file is that it runs, and that a shorter export is right.
+        try:
+            brief = Subject(model, dataclasses.replace(options, length=floating.WINDOW))
+            sibling = build(brief)
+        except ExportError:
+            raise chaos from None
+        verdict = floating.verify(brief, sibling, tolerance)._replace(drift=chaos.drift)
+    return Artifact(content, report_of(content, options, verdict))
 
 
 def _weights_only(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Artifact:
     subject, tolerance = Subject(model, options), _tolerance(options)
     runs = None if options.calibration is None else read_runs(subject, options.calibration, subject.batch)
     content = build(subject)
-    if subject.hook("export_error"):  # A generator has its own idea of a match.
+    if subject.speaker(MeasuresError):  # A generator has its own idea of a match.
         verdict = floating.verify(subject, content, tolerance, runs and runs.sequences[:4])
         return Artifact(content, report_of(content, options, verdict))
     verdict, details = quantized.verify(subject, content, runs or _random_runs(subject), tolerance)

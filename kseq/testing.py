@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from kseq import engine
 from kseq.base.arguments import SavesArguments
 from kseq.base.copying import fresh_copy
 from kseq.base.trees import Shape, Tensor
@@ -176,7 +177,7 @@ class _Trial:
     def gradients(self, x: np.ndarray, mask: np.ndarray | None) -> list[np.ndarray]:
         sources = [ops.convert_to_tensor(source) for source in self.sources(x)]
         return list(
-            map(ops.convert_to_numpy, backend().gradients(lambda *given: self.loss(given, mask), sources))
+            map(ops.convert_to_numpy, engine.gradients(lambda *given: self.loss(given, mask), sources))
         )
 
     def finite_differences(self) -> None:

@@ -91,7 +91,7 @@ def _gradient_sizes(run: _Run) -> np.ndarray:
         return ops.sum(output * ops.cast(direction, output.dtype))
 
     zeros = [ops.zeros((valid.shape[1], *value.shape), value.dtype) for value in state]
-    gradients = [ops.convert_to_numpy(g).astype("float64") for g in backend().gradients(last_output, zeros)]
+    gradients = [ops.convert_to_numpy(g).astype("float64") for g in engine.gradients(last_output, zeros)]
     sizes = np.sqrt(sum(np.square(g).sum(tuple(range(2, g.ndim))) for g in gradients)).T  # [batch, time]
     if not run.job.reverse:
         sizes, valid = sizes[:, ::-1], valid[:, ::-1]

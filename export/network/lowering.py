@@ -15,17 +15,7 @@ COMPARISONS = {"EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_E
 RESHAPES = {"RESHAPE", "EXPAND_DIMS", "SQUEEZE"}
 # Operators whose outputs are values of their inputs, so that all of those share one scale.
 MOVERS = RESHAPES | {
-    *(
-        "TRANSPOSE",
-        "SLICE",
-        "STRIDED_SLICE",
-        "SPLIT",
-        "SPLIT_V",
-        "UNPACK",
-        "PACK",
-        "CONCATENATION",
-        "REVERSE_V2",
-    ),
+    *("TRANSPOSE", "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", "PACK", "CONCATENATION"),
     *(
         "PAD",
         "PADV2",
@@ -37,17 +27,8 @@ MOVERS = RESHAPES | {
         "GATHER_ND",
         "EMBEDDING_LOOKUP",
     ),
-    *(
-        "SELECT",
-        "SELECT_V2",
-        "MAXIMUM",
-        "MINIMUM",
-        "REDUCE_MAX",
-        "REDUCE_MIN",
-        "MAX_POOL_2D",
-        "AVERAGE_POOL_2D",
-    ),
-    *("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "DYNAMIC_UPDATE_SLICE"),
+    *("SELECT", "SELECT_V2", "MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN", "MAX_POOL_2D", "REVERSE_V2"),
+    *("AVERAGE_POOL_2D", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "DYNAMIC_UPDATE_SLICE"),
 }
 INFINITE = 1e8
 _NEVER = 40.0

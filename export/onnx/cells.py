@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from kseq.cells import GRUCell, LSTMCell, PeepholeLSTMCell, SimpleRNNCell, SimplifiedGRUCell
+from kseq.convert.cells import SYMMETRIC, open_reset_gate
 
 # Each with its alpha and beta, if it has them.
 _ACTIVATIONS: dict[Any, tuple[Any, ...]] = {
@@ -18,10 +19,6 @@ _ACTIVATIONS: dict[Any, tuple[Any, ...]] = {
     keras.activations.linear: ("Affine", 1.0, 0.0),
     keras.activations.hard_sigmoid: ("HardSigmoid", 1 / 6, 0.5),
 }
-# ONNX's update gate weighs the old state. These have 1 − f(z) = f(−z), so negating its weights turns it
-# round.
-_SYMMETRIC = keras.activations.sigmoid, keras.activations.hard_sigmoid
-_ALWAYS_OPEN = 30.0  # The bias of a reset gate that is 1, to the last bit of a float.
 
 
 class Native(NamedTuple):
@@ -45,10 +42,11 @@ def native_form(cell: Any) -> Native | None:
             if native and step is PeepholeLSTMCell.step:
                 return native._replace(peepholes=cell.peepholes.numpy()[[0, 2, 1]].astype("float32").ravel())
             return native
-        if step in (GRUCell.step, SimplifiedGRUCell.step) and cell.recurrent_activation in _SYMMETRIC:
+        if step in (GRUCell.step, SimplifiedGRUCell.step) and cell.recurrent_activation in SYMMETRIC:
+            # ONNX's update gate weighs the old state, as Keras's does.
             weights = {key: -w if key.endswith("_u") else w for key, w in cell.get_gate_weights().items()}
             if step is SimplifiedGRUCell.step:
-                weights |= {"W_r": np.zeros_like(weights["W_u"]), "b_r": np.full(cell.units, _ALWAYS_OPEN)}
+                weights |= open_reset_gate(weights)
             after = step is GRUCell.step and cell.reset_after
             activations = [cell.recurrent_activation, cell.activation]
             return _native("GRU", cell, weights, "urc", activations, linear_before_reset=int(after))

@@ -107,8 +107,6 @@ def _scan(step: plain.ScanStep, carry: Any, frames: Any, reverse: bool) -> tuple
 def _flipped(tree: Any) -> Any:
     def flipped(value: Tensor) -> Tensor:
         steps = tf.shape(value)[0]
-        return tf.gather(
-            value, steps - 1 - tf.range(steps)
-        )  # ONNX Runtime gathers nothing from a range down to 0.
+        return tf.gather(value, steps - 1 - tf.range(steps))  # ONNX Runtime fails on a range down to 0.
 
     return map_tensors(flipped, tree)

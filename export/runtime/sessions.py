@@ -29,9 +29,7 @@ class LiteSession:
         self.metadata = flatbuffer.metadata_of(content)
         details = self._interpreter.get_input_details(), self._interpreter.get_output_details()
         names = {entry["index"]: entry["name"] for entries in details for entry in entries}
-        for key in list(self._interpreter.get_signature_list())[
-            :1
-        ]:  # Other tools' files name them here alone.
+        for key in list(self._interpreter.get_signature_list())[:1]:  # Other tools' files name them there.
             signature = self._interpreter.get_signature_runner(key)
             named = signature.get_input_details() | signature.get_output_details()
             names |= {} if self.metadata else {entry["index"]: name for name, entry in named.items()}

@@ -21,9 +21,7 @@ from kseq.export.tflite.step import Stepper
 from kseq.private.tensorflow import dynamic_update_slice
 
 _LONGEST_CHUNK = 8
-_CACHE_BYTES = (
-    600_000  # XNNPACK keeps a copy of the weights for each step of a chunk. They should fit in cache.
-)
+_CACHE_BYTES = 600_000  # For the copies of the weights that XNNPACK keeps, one for each step of a chunk
 _SMALLEST_BLOCK = 16
 
 Project = Callable[[Any], Any]
@@ -105,9 +103,7 @@ def _scan(
         return tf.reshape(value, [count, chunk, *_sizes(value)[1:]])
 
     chunks = project(map_tensors(in_chunks, frames))
-    kept = step(carry, map_tensors(lambda value: value[0, 0], chunks))[
-        1
-    ]  # For its shapes. The work is pruned.
+    _, kept = step(carry, map_tensors(lambda value: value[0, 0], chunks))  # For its shapes only.
 
     def blanks(steps: Tensor) -> list[Tensor]:
         return [tf.zeros([steps, batch, *value.shape[1:]], value.dtype) for value in tensors_of(kept)]

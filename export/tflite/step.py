@@ -4,53 +4,16 @@ An interpreter pays for each operator, and at small sizes for little else. So ga
 bundled: they share one product and one sum, and are split only after those.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from kseq.base.trees import Tensor
 from kseq.cells import products
-from kseq.cells.gate import Gate, Layout
+from kseq.cells.gate import Bundle
 from kseq.engine import Job, Operands
-
-
-class _Use(NamedTuple):
-    """How a gate is used. Gates with equal uses form a bundle."""
-
-    group: int | None  # Of its recurrent half, if that is used.
-    input: bool  # Whether its input half is added.
-    recurrent_bias: bool = False
-    alone: str = ""  # The gate's name, if sharing would cost a split and save nothing.
-
-
-class _BundlingGate(Gate):
-    """Asks `compute(use, name, operand)` for each value."""
-
-    def __init__(
-        self,
-        layout: Layout,
-        compute: Callable[..., Tensor],
-        x: Tensor,
-        operands: Operands,
-        noise: Sequence[Tensor],
-    ) -> None:
-        self.x, self.constants, self.training = x, operands.constants, False
-        self._calls, self._compute = iter(layout.calls), compute
-        self._noise = {name: value for (name, _), value in zip(layout.noise, noise, strict=True)}
-
-    def __call__(self, name: str, a: Tensor, activation: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        total = self._compute(_Use(next(self._calls), True), name, a)
-        return total if activation is None else activation(total)
-
-    def input(self, name: str) -> Tensor:
-        return self._compute(_Use(None, True, alone=name), name, None)
-
-    def recurrent(self, name: str, a: Tensor, bias: bool = False) -> Tensor:
-        return self._compute(_Use(next(self._calls), False, bias), name, a)
-
-    def noise(self, name: str, width: int) -> Tensor:
-        return self._noise[name]
+from kseq.engine.job import take_step
 
 
 class Stepper:
@@ -67,83 +30,43 @@ class Stepper:
         x = operands.x if mask is None else tf.where(mask, operands.x, 0.0)
         valid = tf.cast(mask, tf.float32) if blend and mask is not None else mask
         self.frames = x, valid, operands.noise
-        self._bundles = self._survey()
-        self._weights = {use: self._weights_of(use, gates) for use, gates in self._bundles.items()}
+        # Input halves that `step` takes by themselves share nothing: that would cost a split and save none.
+        self._bundles = [b for b in self._layout.bundles(fused=True) if b.group is not None]
+        self._bundles += [b for b in self._layout.bundles(fused=False) if b.group is None]
+        weights, groups = operands.weights, self._layout.groups
+        self._recurrent = {
+            b: products.columns(weights.recurrent[b.group], groups[b.group].gates, b.gates)
+            for b in self._bundles
+            if b.group is not None
+        }
 
     def project(self, frames: Any) -> Any:
-        x, valid, noise = frames
-        halves = [_affine(x, kernel, bias) for use, (kernel, _, bias) in self._weights.items() if use.input]
-        needs_x = self._layout.reads_x or not halves
-        return (
-            halves,
-            x if needs_x else None,
-            (valid, 1 - valid) if self._blend and valid is not None else valid,
-            noise,
-        )
+        (x, valid, noise), weights, gates = frames, self._operands.weights, self._layout.inputs
+
+        def half(bundle: Bundle) -> Tensor:
+            kernel, bias = (products.columns(w, gates, bundle.gates) for w in (weights.kernel, weights.bias))
+            return tf.matmul(x, kernel) if bias is None else tf.matmul(x, kernel) + bias
+
+        halves = [half(bundle) if bundle.has_input else None for bundle in self._bundles]
+        valid = (valid, 1 - valid) if self._blend and valid is not None else valid
+        return halves, x if self._layout.reads_x or not gates else None, valid, noise
 
     def step(self, state: Sequence[Tensor], frame: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
         projected, x, valid, noise = frame
-        halves = dict(zip((use for use in self._bundles if use.input), projected, strict=True))
-        known: dict[_Use, Mapping[str, Tensor]] = {}
+        halves = dict(zip(self._bundles, projected, strict=True))
 
-        def compute(use: _Use, name: str, a: Tensor) -> Tensor:
-            if use not in known:
-                _, kernel, bias = self._weights[use]
-                if use.group is None:
-                    total = halves[use]
-                else:
-                    total = tf.matmul(a, kernel) + halves[use] if use.input else _affine(a, kernel, bias)
-                known[use] = products.by_gate(self._bundles[use], total)
-            return known[use][name]
+        def multiply(group: int, a: Tensor) -> list[Tensor]:
+            found: dict[str, Tensor] = {}
+            for bundle in (bundle for bundle in self._bundles if bundle.group == group):
+                total = tf.matmul(a, self._recurrent[bundle])
+                found |= products.by_gate(bundle.gates, total + halves[bundle] if bundle.has_input else total)
+            return [found[gate] for gate in self._layout.groups[group].gates]
 
-        new = self._run(compute, state, x, noise)
+        inputs = {bundle.gates[0]: half for bundle, half in halves.items() if bundle.group is None}
+        new, _ = take_step(self._job, self._operands, tuple(state), inputs, x, noise, multiply)
         if valid is not None:
             new = tuple(
                 value * valid[0] + old * valid[1] if self._blend else tf.where(valid, value, old)
                 for value, old in zip(new, state, strict=True)
             )
         return new, new[0] if self._job.sequences else None
-
-    def _run(
-        self, compute: Callable[..., Tensor], state: Sequence[Tensor], x: Tensor, noise: Any
-    ) -> tuple[Tensor, ...]:
-        gate = _BundlingGate(self._layout, compute, x, self._operands, noise)
-        return tuple(tf.cast(value, tf.float32) for value in self._job.cell.step(gate, tuple(state)))
-
-    def _survey(self) -> dict[_Use, tuple[str, ...]]:
-        """Traces a step that nothing reads, to see how it uses the gates."""
-        uses: dict[_Use, dict[str, None]] = {}
-        blank = tf.zeros([tf.shape(self._operands.x)[0], self._job.cell.units])
-
-        def note(use: _Use, name: str, a: Tensor) -> Tensor:
-            uses.setdefault(use, {})[name] = None
-            return blank
-
-        x, _, noise = self.frames
-        self._run(note, self._operands.state, x[:, 0], [value[:, 0] for value in noise])
-        return {use: tuple(gates) for use, gates in uses.items()}
-
-    def _weights_of(self, use: _Use, gates: Sequence[str]) -> tuple[Tensor | None, ...]:
-        """A bundle's input kernel, recurrent kernel and bias."""
-
-        def columns(fused: Tensor | None, order: Sequence[str]) -> Tensor | None:
-            parts = products.by_gate(order, fused)
-            return tf.concat([parts[gate] for gate in gates], -1) if parts else None
-
-        layout, weights = self._layout, self._operands.weights
-        recurrent = (
-            None
-            if use.group is None
-            else columns(weights.recurrent[use.group], layout.groups[use.group].gates)
-        )
-        if use.input:
-            return columns(weights.kernel, layout.inputs), recurrent, columns(weights.bias, layout.inputs)
-        return (
-            None,
-            recurrent,
-            columns(weights.recurrent_bias, layout.recurrent_biases) if use.recurrent_bias else None,
-        )
-
-
-def _affine(x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
-    return tf.matmul(x, kernel) if bias is None else tf.matmul(x, kernel) + bias

@@ -24,6 +24,7 @@ from kseq.export.trace.weights import check_weights, initial_values, running_on,
 from kseq.private.keras import layers_in, without_cudnn
 from kseq.private.patching import redirect
 from kseq.streaming.chunking import Chunked
+from kseq.streaming.hooks import HasMetadata, HasStandIn, TakesEmptyInputs
 from kseq.streaming.inputs import ModelInputs
 from kseq.streaming.rerouting import Rerouting
 
@@ -43,7 +44,7 @@ class Subject:
     def __init__(self, model: Any, options: Options) -> None:
         self._given, self.streaming = model, options.streaming
         with as_export_error(), tf.device("CPU"), redirect(without_cudnn()):
-            self.model = model.export_model(self.streaming) if hasattr(model, "export_model") else model
+            self.model = model.export_model(self.streaming) if isinstance(model, HasStandIn) else model
             check_weights(self.model)
             self._inputs = ModelInputs(self.model, options.example_inputs)
             self._cells = _twins(self.model)
@@ -70,18 +71,19 @@ class Subject:
     @property
     def metadata(self) -> dict[str, Any]:
         """What `load` needs beyond the signature, and what the model wants carried. Known once traced."""
+        empty, stored = self.speaker(TakesEmptyInputs), self.speaker(HasMetadata)
         return {
             "kseq": kseq.__version__,
             "structure": self._structure,
             "timed": list(self.timed),
             "sequence_outputs": list(self.sequence_outputs),
-            "may_be_empty": list(self.hook("export_empty_inputs", tuple)()),
-            "model": self.hook("export_metadata", dict)(),
+            "may_be_empty": list(empty.export_empty_inputs()) if empty else [],
+            "model": stored.export_metadata() if stored else {},
         }
 
-    def hook(self, name: str, default: Any = None) -> Any:
-        """A method by which a model speaks for itself."""
-        return getattr(self.model, name, getattr(self._given, name, default))
+    def speaker(self, hook: type) -> Any:
+        """The model that is exported, or else the one that it stands in for, if either has this hook."""
+        return next((model for model in (self.model, self._given) if isinstance(model, hook)), None)
 
     def draw(self, batch: int, length: int) -> Arrays:
         return self._inputs.draw(self._random, batch, length, self.timed)

@@ -16,6 +16,7 @@ from kseq.export.errors import ExportError
 from kseq.export.runtime import runners
 from kseq.export.runtime.worker import isolated
 from kseq.export.trace.subject import Subject
+from kseq.streaming.hooks import MeasuresError
 
 Opener = Callable[[bytes], runners.Runner]
 
@@ -57,8 +58,8 @@ def verify(
     actual = [joined(subject, run) for run in run_file(content, [_chunks(subject, c) for c in cases], opener)]
     sizes = [_size(subject, case) for case in cases]
     longest = max(range(len(cases)), key=lambda index: sizes[index][1])
-    if rule := subject.hook("export_error"):
-        free = errors = [float(rule(*run)) for run in zip(cases, expected, actual, strict=True)]
+    if judge := subject.speaker(MeasuresError):
+        free = errors = [float(judge.export_error(*run)) for run in zip(cases, expected, actual, strict=True)]
     else:
         scales = _scales(subject, expected)
         free = errors = [_worst(wanted, got, scales) for wanted, got in zip(expected, actual, strict=True)]

@@ -35,6 +35,8 @@ class _Arguments:
 class SavesArguments(keras.layers.Layer):
     """A layer whose config is the arguments that it was made with, so a subclass needs no `get_config`."""
 
+    _arguments: _Arguments
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         layer = super().__new__(cls, *args, **kwargs)
         given = dict(zip(_positional_names(cls), args, strict=False)) | kwargs

@@ -85,3 +85,11 @@ def _unshared(config: Any) -> Any:
     if isinstance(config, dict):
         return {k: _unshared(v) for k, v in config.items() if k not in ("shared_object_id", "build_config")}
     return [_unshared(item) for item in config] if isinstance(config, list) else config
+
+
+def common(layer: Any) -> dict[str, Any]:
+    """The arguments that every Keras layer takes."""
+    options = {"name": layer.name, "trainable": layer.trainable, "dtype": layer.dtype_policy}
+    if layer.activity_regularizer is not None:
+        options["activity_regularizer"] = layer.activity_regularizer
+    return options

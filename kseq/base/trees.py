@@ -48,3 +48,16 @@ def select(valid: Tensor | None, new: Any, old: Any = None) -> Any:
         return ops.where(wide, chosen, ops.zeros((), chosen.dtype) if other is None else other)
 
     return map_tensors(choose, new) if old is None else map_tensors(choose, new, old)
+
+
+def names_of(tree: Any, path: str = "") -> Any:
+    """Nested tuples and lists with each tensor's name in its place: its fields and indices, joined by "/"."""
+    if not isinstance(tree, tuple | list):
+        return None if tree is None else path
+    keys = getattr(tree, "_fields", range(len(tree)))
+    names = [names_of(part, f"{path}/{key}".lstrip("/")) for key, part in zip(keys, tree, strict=True)]
+    return type(tree)(*names) if hasattr(tree, "_fields") else type(tree)(names)
+
+
+def named_tensors(tree: Any, path: str = "") -> dict[str, Tensor]:
+    return dict(zip(tensors_of(names_of(tree, path)), tensors_of(tree), strict=True))

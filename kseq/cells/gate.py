@@ -17,6 +17,14 @@ class Group(NamedTuple):
     width: int
 
 
+class Bundle(NamedTuple):
+    """Gates that share an array, which holds their input halves, their products, or the sums of both."""
+
+    gates: tuple[str, ...]
+    has_input: bool
+    group: int | None  # Of the products
+
+
 @dataclass(frozen=True)
 class Layout:
     """What one run of `step` asks of its gates."""
@@ -29,6 +37,17 @@ class Layout:
     reads_x: bool
     summed: tuple[str, ...]  # Gates used once, through `gate(...)`: only the sum of their halves matters.
 
+    def bundles(self, fused: bool) -> list[Bundle]:
+        """Gates that `step` uses alike: side by side if `fused`, and else each by itself."""
+        bundles = [Bundle(tuple(gate for gate in self.inputs if gate not in self.summed), True, None)]
+        for index, group in enumerate(self.groups):
+            for summed in True, False:
+                gates = tuple(gate for gate in group.gates if (gate in self.summed) == summed)
+                bundles.append(Bundle(gates, summed, index))
+        if fused:
+            return [bundle for bundle in bundles if bundle.gates]
+        return [bundle._replace(gates=(gate,)) for bundle in bundles for gate in bundle.gates]
+
 
 class Gate:
     """One step's gates. `x`, `constants` and `training` are the raw input, the constants and the mode."""
@@ -39,8 +58,11 @@ class Gate:
 
     def __call__(self, name: str, a: Tensor, activation: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """activation(W[a, x] + b), with the weights of the gate `name`."""
-        total = self.recurrent(name, a) + self.input(name)
+        total = self.total(name, a)
         return self.record(name, total if activation is None else activation(total))
+
+    def total(self, name: str, a: Tensor) -> Tensor:
+        return self.recurrent(name, a) + self.input(name)
 
     def input(self, name: str) -> Tensor:
         """The input's half of a gate, with the bias."""
@@ -62,7 +84,8 @@ class Gate:
 class RunningGate(Gate):
     """The gate of a real step. Whoever runs the step supplies the matrix products.
 
-    `multiply(index, operand)` gives the recurrent halves of `layout.groups[index]`, one tensor a gate.
+    `multiply(index, operand)` gives the recurrent halves of `layout.groups[index]`, one tensor a gate. For a
+    summed gate that `inputs` leaves out, it gives the sum of both halves.
     """
 
     def __init__(
@@ -81,6 +104,9 @@ class RunningGate(Gate):
         self._groups, self._calls = layout.groups, iter(layout.calls)
         self._inputs, self._multiply, self._biases, self._noise = inputs, multiply, recurrent_biases, noise
         self._products: dict[int, dict[str, Tensor]] = {}
+
+    def total(self, name: str, a: Tensor) -> Tensor:
+        return super().total(name, a) if name in self._inputs else self.recurrent(name, a)
 
     def input(self, name: str) -> Tensor:
         return self._inputs[name]

@@ -19,3 +19,15 @@ def split(fused: Tensor, count: int) -> list[Tensor]:
 
 def by_gate(gates: Sequence[str], fused: Tensor | None) -> dict[str, Tensor]:
     return {} if fused is None else dict(zip(gates, split(fused, len(gates)), strict=True))
+
+
+def side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=-1)
+
+
+def columns(fused: Tensor | None, gates: Sequence[str], chosen: Sequence[str]) -> Tensor | None:
+    """Of a tensor whose columns follow `gates`, those of the `chosen` ones."""
+    if fused is None or tuple(chosen) == tuple(gates):
+        return fused
+    parts = by_gate(gates, fused)
+    return side_by_side([parts[gate] for gate in chosen])

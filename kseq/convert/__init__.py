@@ -1,10 +1,10 @@
 """Copies of Keras models made of kseq layers, and the way back."""
 
 from kseq.convert.aware import QuantizationAware, quantization_aware
+from kseq.convert.cells import twin_cell
 from kseq.convert.exporting import to_keras
 from kseq.convert.importing import from_keras
 from kseq.convert.masks import DropMask, KerasMasks
-from kseq.convert.twin import twin_cell
 
 __all__ = [
     "DropMask",

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from kseq.base.arguments import register
-from kseq.base.copying import copy_variables, fresh_copy
+from kseq.base.copying import common, copy_variables, fresh_copy
 from kseq.base.trees import Shape, Tensor, map_tensors
 from kseq.base.walking import describe
 from kseq.cells import Cell, Gate
@@ -17,7 +17,7 @@ from kseq.cells.wrapper import Wrapper
 from kseq.convert import rebuilding
 from kseq.convert.importing import from_keras
 from kseq.convert.masks import KerasMasks
-from kseq.convert.twin import LOOP_OPTIONS, common, directions
+from kseq.convert.twin import directions
 from kseq.layers import RNN, Bidirectional, Recurrent, Stacked
 from kseq.private.keras import built_shape, layers_in
 
@@ -112,8 +112,7 @@ class _Rewrapper(rebuilding.Rebuilder):
             raise ValueError(
                 f"{describe(layer)} must run a `kseq.Cell` that is not quantization-aware already."
             )
-        names = (*LOOP_OPTIONS, "state_initializer", "trainable_state", "recompute")
-        options = {name: getattr(layer, name) for name in names} | common(layer)
+        options = RNN.current_options(layer) | common(layer)
         return RNN(QuantizationAware(fresh_copy(layer.cell), self._limit), **options)
 
 

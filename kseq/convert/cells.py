@@ -8,12 +8,14 @@ import numpy as np
 from keras import ops
 
 from kseq.base.arguments import register
+from kseq.base.copying import common, copy_layer, copy_variables
 from kseq.base.trees import Tensor
+from kseq.base.walking import describe
 from kseq.cells import Cell, Gate, GRUCell, LSTMCell, SimpleRNNCell, SimplifiedGRUCell
 from kseq.cells.cell import State
 
 # Activations with 1 − f(z) = f(−z). Negating a gate's weights then complements the gate.
-_SYMMETRIC = (keras.activations.sigmoid, keras.activations.hard_sigmoid)
+SYMMETRIC = (keras.activations.sigmoid, keras.activations.hard_sigmoid)
 _OPEN = 30.0  # A bias at which both of those are 1 in float32.
 
 _ARGUMENTS = (
@@ -60,16 +62,53 @@ _STOCK: dict[type, tuple[type, str]] = {
 
 def kseq_class(stock: Any) -> type[Cell] | None:
     """The kseq cell with the equations of a Keras cell. A subclass may have others, so it has none."""
-    if type(stock) is keras.layers.GRUCell and stock.recurrent_activation not in _SYMMETRIC:
+    if type(stock) is keras.layers.GRUCell and stock.recurrent_activation not in SYMMETRIC:
         return KerasGRUCell
     return next((ours for ours, (theirs, _) in _STOCK.items() if theirs is type(stock)), None)
 
 
-def keras_class(cell: Any) -> type | None:
-    """The Keras cell that can compute what a kseq cell does."""
-    if type(cell) not in _STOCK or (_negates_update(cell) and cell.recurrent_activation not in _SYMMETRIC):
+def keras_class(cell: Any, owner: str = "") -> type | None:
+    """The Keras cell that computes what a kseq cell does. Any other cell needs none."""
+    if not isinstance(cell, Cell):
         return None
+    if type(cell) not in _STOCK or (_negates_update(cell) and cell.recurrent_activation not in SYMMETRIC):
+        raise ValueError(
+            f"Cannot convert the cell {describe(cell)}{owner}: no Keras cell has its equations. Keras can "
+            "still run it, as `keras.layers.RNN(cell)`."
+        )
     return _STOCK[type(cell)][0]
+
+
+def unbuilt(cell: Any, counterpart: Callable[[Any], Any]) -> Any:
+    """A new cell of the class that `counterpart`, one of the two above, gives. A copy, if it gives none."""
+    if type(cell) is keras.layers.StackedRNNCells:
+        return keras.layers.StackedRNNCells(
+            [unbuilt(part, counterpart) for part in cell.cells], **common(cell)
+        )
+    kind = counterpart(cell)
+    return kind(**arguments_of(cell), **common(cell)) if kind else copy_layer(cell)
+
+
+def fill(source: Any, target: Any) -> None:
+    """Gives the built cell `target` the weights of the one that it was made from."""
+    if type(source) is type(target):
+        copy_variables(source, target)
+    else:
+        (_write_keras_weights if isinstance(source, Cell) else _read_keras_weights)(source, target)
+        target.trainable = source.trainable
+
+
+def converted(cell: Any, counterpart: Callable[[Any], Any]) -> Any:
+    new = unbuilt(cell, counterpart)
+    if cell.built:
+        new.build((None, cell.input_dim if isinstance(cell, Cell) else cell.kernel.shape[0]))
+        fill(cell, new)
+    return new
+
+
+def twin_cell(stock: Any) -> Cell | None:
+    """The kseq cell with the arguments and weights of a SimpleRNN, GRU or LSTM cell, or else None."""
+    return converted(stock, kseq_class) if kseq_class(stock) else None
 
 
 def arguments_of(cell: Any) -> dict[str, Any]:
@@ -80,8 +119,7 @@ def arguments_of(cell: Any) -> dict[str, Any]:
     return arguments
 
 
-def read_keras_weights(stock: Any, cell: Cell) -> None:
-    """Gives the built `cell` the weights of its Keras counterpart."""
+def _read_keras_weights(stock: Any, cell: Cell) -> None:
     gates = _STOCK[type(cell)][1]
     kernel, recurrent = ops.convert_to_numpy(stock.kernel), ops.convert_to_numpy(stock.recurrent_kernel)
     fused = {"W": np.concatenate([recurrent, kernel]).T}
@@ -97,12 +135,11 @@ def read_keras_weights(stock: Any, cell: Cell) -> None:
     cell.set_gate_weights(_with_update_flipped(cell, weights))
 
 
-def write_keras_weights(cell: Cell, stock: Any) -> None:
-    """Gives the built Keras cell `stock` the weights of `cell`."""
+def _write_keras_weights(cell: Cell, stock: Any) -> None:
     gates = _STOCK[type(cell)][1]
     weights = _with_update_flipped(cell, cell.get_gate_weights())
     if type(cell) is SimplifiedGRUCell:
-        weights |= {"W_r": np.zeros_like(weights["W_u"]), "b_r": np.full(cell.units, _OPEN)}
+        weights |= open_reset_gate(weights)
 
     def fused(symbol: str) -> np.ndarray:
         return np.concatenate([weights.get(f"{symbol}_{gate}", np.zeros(cell.units)) for gate in gates])
@@ -112,6 +149,11 @@ def write_keras_weights(cell: Cell, stock: Any) -> None:
     stock.recurrent_kernel.assign(recurrent)
     if stock.use_bias:
         stock.bias.assign(np.stack([fused("b"), fused("b_rec")]) if stock.bias.ndim == 2 else fused("b"))
+
+
+def open_reset_gate(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """What makes a GRU of the weights of a simplified one."""
+    return {"W_r": np.zeros_like(weights["W_u"]), "b_r": np.full(len(weights["W_u"]), _OPEN)}
 
 
 def _negates_update(cell: Any) -> bool:

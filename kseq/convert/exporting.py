@@ -8,7 +8,7 @@ import keras
 from kseq.base.trees import Tensor
 from kseq.base.walking import any_layer_has, describe
 from kseq.cells import Cell
-from kseq.convert import masks, rebuilding, stock
+from kseq.convert import cells, masks, rebuilding, stock
 from kseq.convert.twin import directions
 from kseq.layers import Recurrent, Stacked
 from kseq.private.keras import built_shape, get_keras_mask, layers_in, set_keras_mask
@@ -36,7 +36,7 @@ class _Exporter(rebuilding.Rebuilder):
 
     def replace(self, layer: Any) -> Any:
         if isinstance(layer, Cell):
-            return stock.stock_cell(layer)
+            return cells.converted(layer, cells.keras_class)
         if isinstance(layer, masks.KerasMasks):
             return _with_quirks(layer)
         if isinstance(layer, Stacked):

@@ -8,7 +8,8 @@ import keras
 
 from kseq.base.walking import describe
 from kseq.convert import cells, masks, rebuilding
-from kseq.convert.twin import STOCK_LAYERS, twin, twin_cell
+from kseq.convert.cells import twin_cell
+from kseq.convert.twin import STOCK_LAYERS, twin
 
 
 def from_keras(layer_or_model: Any, *, masked_inputs: bool = False, keep_masks: bool = False) -> Any:

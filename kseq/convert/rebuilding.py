@@ -8,9 +8,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from kseq.base.copying import copy_layer, copy_variables
+from kseq.base.copying import common, copy_layer, copy_variables
 from kseq.base.walking import describe
-from kseq.convert.twin import common
 from kseq.private.keras import (
     Functional,
     get_keras_mask,

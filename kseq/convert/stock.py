@@ -1,16 +1,17 @@
 """The Keras layer that matches one kseq layer or cell."""
 
+import functools
 from typing import Any
 
 import keras
 import numpy as np
 
-from kseq.base.copying import copy_layer, copy_variables
+from kseq.base.copying import common
 from kseq.base.walking import describe
-from kseq.cells import Cell
 from kseq.convert import cells, masks
-from kseq.convert.twin import LOOP_OPTIONS, build_like, common, directions
+from kseq.convert.twin import build_like, directions
 from kseq.layers import GRU, LSTM, RNN, Bidirectional, SimpleRNN, SimplifiedGRU
+from kseq.layers.rnn import LOOP_OPTIONS
 
 _NAMED = {
     SimpleRNN: keras.layers.SimpleRNN,
@@ -38,15 +39,7 @@ def stock_layer(layer: Any, masked: bool, **changes: Any) -> Any:
         part.unroll &= "zeroes_mirrored" not in quirks
     # Keras's Bidirectional fails when it computes the masks of carried states.
     stock.supports_masking = not (len(parts) == 2 and stock.stateful and stock.return_state)
-    build_like(layer, stock, _fill)
-    return stock
-
-
-def stock_cell(cell: Cell) -> Any:
-    stock = _unbuilt_cell(cell)
-    if cell.built:
-        stock.build((None, cell.input_dim))
-        _fill(cell, stock)
+    build_like(layer, stock)
     return stock
 
 
@@ -79,33 +72,9 @@ def _one_direction(layer: Any, changes: dict[str, Any]) -> Any:
             "`state_initializer` or `trainable_state`. Pass the state as `initial_state=` instead."
         )
     options = {name: bool(getattr(layer, name)) for name in LOOP_OPTIONS} | common(layer) | changes
-    cell = _unbuilt_cell(layer.cell, f" of {layer.name!r}")
+    cell = cells.unbuilt(layer.cell, functools.partial(cells.keras_class, owner=f" of {layer.name!r}"))
     if type(layer) not in _NAMED:
         return keras.layers.RNN(cell, **options)
     if type(layer) is not SimpleRNN:
         options["use_cudnn"] = layer.use_cudnn
     return _NAMED[type(layer)](**cells.arguments_of(layer.cell), **options)
-
-
-def _unbuilt_cell(cell: Any, owner: str = "") -> Any:
-    if type(cell) is keras.layers.StackedRNNCells:
-        return keras.layers.StackedRNNCells(
-            [_unbuilt_cell(part, owner) for part in cell.cells], **common(cell)
-        )
-    if not isinstance(cell, Cell):
-        return copy_layer(cell)
-    kind = cells.keras_class(cell)
-    if kind is None:
-        raise ValueError(
-            f"Cannot convert the cell {describe(cell)}{owner}: no Keras cell has its equations. Keras can "
-            "still run it, as `keras.layers.RNN(cell)`."
-        )
-    return kind(**cells.arguments_of(cell), **common(cell))
-
-
-def _fill(cell: Any, stock: Any) -> None:
-    if isinstance(cell, Cell):
-        cells.write_keras_weights(cell, stock)
-        stock.trainable = cell.trainable
-    else:
-        copy_variables(cell, stock)

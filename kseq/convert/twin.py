@@ -1,27 +1,20 @@
 """The kseq layer that matches one Keras recurrent layer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 from keras import ops
 
-from kseq.base.copying import copy_layer, copy_variables
+from kseq.base.copying import common
 from kseq.base.walking import describe
-from kseq.cells import Cell, GRUCell, LSTMCell, SimpleRNNCell
+from kseq.cells import GRUCell, LSTMCell, SimpleRNNCell
 from kseq.convert import cells
 from kseq.layers import GRU, LSTM, RNN, Bidirectional, Recurrent, SimpleRNN, Stacked
+from kseq.layers.rnn import LOOP_OPTIONS
 from kseq.private.keras import built_shape
 
 STOCK_LAYERS = (keras.layers.RNN, keras.layers.Bidirectional)
-LOOP_OPTIONS = (
-    "return_sequences",
-    "return_state",
-    "go_backwards",
-    "stateful",
-    "unroll",
-    "zero_output_for_mask",
-)
 
 _NAMED: dict[type | None, type[RNN]] = {SimpleRNNCell: SimpleRNN, GRUCell: GRU, LSTMCell: LSTM}
 _PLAIN = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.GRU, keras.layers.LSTM)
@@ -53,43 +46,8 @@ def twin(stock: Any, shared: dict[int, Any]) -> Recurrent:
         layer: Recurrent = Bidirectional(forward, stock.merge_mode, backward_layer=backward, **common(stock))
     else:
         layer = _stacked(stock) if _stacks(stock) else _one_direction(stock, shared)
-    build_like(stock, layer, _fill)
+    build_like(stock, layer)
     return layer
-
-
-def twin_cell(stock: Any) -> Cell | None:
-    """The kseq cell with the arguments and weights of a SimpleRNN, GRU or LSTM cell, or else None."""
-    if not cells.kseq_class(stock):
-        return None
-    cell = _unbuilt_cell(stock)
-    if stock.built:
-        cell.build((None, stock.kernel.shape[0]))
-        _fill(stock, cell)
-    return cell
-
-
-def _unbuilt_cell(stock: Any) -> Any:
-    if type(stock) is keras.layers.StackedRNNCells:
-        return keras.layers.StackedRNNCells([_unbuilt_cell(cell) for cell in stock.cells], **common(stock))
-    if kind := cells.kseq_class(stock):
-        return kind(**cells.arguments_of(stock), **common(stock))
-    return copy_layer(stock)
-
-
-def _fill(stock: Any, cell: Any) -> None:
-    if cells.kseq_class(stock):
-        cells.read_keras_weights(stock, cell)
-        cell.trainable = stock.trainable
-    else:
-        copy_variables(stock, cell)
-
-
-def common(layer: Any) -> dict[str, Any]:
-    """The arguments that every Keras layer takes."""
-    options = {"name": layer.name, "trainable": layer.trainable, "dtype": layer.dtype_policy}
-    if layer.activity_regularizer is not None:
-        options["activity_regularizer"] = layer.activity_regularizer
-    return options
 
 
 def directions(layer: Any) -> list[Any]:
@@ -112,13 +70,13 @@ def leaf_cells(layer: Any) -> Iterator[Any]:
         yield from leaf_cells(part)
 
 
-def build_like(source: Any, target: Any, fill: Callable[[Any, Any], None]) -> None:
-    """Gives `target` the shape and carried state of a built `source`. `fill` copies one cell's weights."""
+def build_like(source: Any, target: Any) -> None:
+    """Gives `target` the shape, weights and carried state of a built `source`."""
     if not source.built:
         return
     target.build(built_shape(source))
     for pair in zip(leaf_cells(source), leaf_cells(target), strict=True):
-        fill(*pair)
+        cells.fill(*pair)
     if source.states:
         for old, new in zip(*map(keras.tree.flatten, (source.states, target.states)), strict=True):
             new.assign(ops.cast(old, new.dtype))
@@ -129,7 +87,7 @@ def _one_direction(stock: Any, shared: dict[int, Any]) -> RNN:
     named = _NAMED.get(cells.kseq_class(stock.cell))
     if named is None or type(stock) is keras.layers.RNN:
         if id(stock.cell) not in shared:
-            shared[id(stock.cell)] = _unbuilt_cell(stock.cell)
+            shared[id(stock.cell)] = cells.unbuilt(stock.cell, cells.kseq_class)
         return RNN(shared[id(stock.cell)], **options)
     if hasattr(stock, "use_cudnn"):
         options["use_cudnn"] = stock.use_cudnn
@@ -151,7 +109,7 @@ def _stacked(stock: Any) -> Stacked:
     last = len(stock.cell.cells) - 1
     layers = [
         RNN(
-            _unbuilt_cell(cell),
+            cells.unbuilt(cell, cells.kseq_class),
             return_sequences=stock.return_sequences or index < last,
             go_backwards=stock.go_backwards and index == 0,  # The later layers read its reversed output.
             stateful=stock.stateful,

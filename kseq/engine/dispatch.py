@@ -1,16 +1,22 @@
-"""Sends each job to the path that runs it."""
+"""Chooses the path that runs each job."""
 
 import contextlib
 import contextvars
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+from kseq.base.trees import tensors_of
 from kseq.cells.cell import Cell
-from kseq.engine import plain
-from kseq.engine.backend import backend
+from kseq.engine import pair, plain
+from kseq.engine.backend import Site, backend
+from kseq.engine.gpu.passes import GpuPasses
 from kseq.engine.job import Execution, Job, Operands, Result
 from kseq.engine.probe import probe
 from kseq.engine.recompute import with_segment_mask
+from kseq.engine.step import TracedStep
+from kseq.engine.xla import loop
 
 JobRunner = Callable[[Job, Operands], Result]
 
@@ -48,13 +54,56 @@ def run_all(jobs: Sequence[Job], operands: Sequence[Operands]) -> list[tuple[Res
             probe(job)
     if runner := _runner.get():
         return [(runner(job, given), None) for job, given in zip(jobs, operands, strict=True)]
-    reasons = [_needs_plain_loop(job) for job in jobs]
-    if not any(reasons):
-        return backend().run_all(jobs, list(map(with_segment_mask, jobs, operands)), _requested_path())
-    return [
-        (plain.run(job, given), Execution("plain", reason)) if reason else run_all([job], [given])[0]
-        for job, given, reason in zip(jobs, operands, reasons, strict=True)
-    ]
+    site = backend().site(tensors_of(operands[0].x)[0])
+    routes = [_choose(job, given, site) for job, given in zip(jobs, operands, strict=True)]
+    paths = {route.execution.path for route in routes}
+    if site.joins_directions and paths in ({"xla"}, {"kernel"}) and pair.can_pair(jobs):
+        results = pair.part(_run(jobs[0], pair.join(*operands), routes[0], site, paired=True))
+    else:
+        results = [_run(*each, site) for each in zip(jobs, operands, routes, strict=True)]
+    return [(result, route.execution) for result, route in zip(results, routes, strict=True)]
+
+
+class _Route(NamedTuple):
+    execution: Execution
+    step: TracedStep | None = None  # None on the plain path
+
+
+def _choose(job: Job, operands: Operands, site: Site) -> _Route:
+    if reason := _needs_plain_loop(job) or site.only_plain:
+        return _Route(Execution("plain", reason))
+    step = backend().trace_step(job, operands)
+    if step.only_plain:
+        return _Route(Execution("plain", step.only_plain))
+    if _requested_path() == "xla":
+        reason = "it was asked for"
+    elif job.cell.state_dtype != "float32":
+        reason = "the kernels are float32 only"
+    elif site.gpu:
+        reason = step.no_program or _passes("kernel", step, site).refusal(operands) or site.no_gpu_kernel
+    elif not (reason := site.no_cpu_kernel or step.no_program):
+        return _Route(Execution("native", "the default on a CPU"), step)
+    if refusal := backend().xla_refusal(step, operands):
+        return _Route(Execution("plain", f"{reason}, and {refusal}" if reason else refusal))
+    return _Route(Execution("xla", reason) if reason else Execution("kernel", "the default on a GPU"), step)
+
+
+def _passes(path: str, step: TracedStep, site: Site, paired: bool = False) -> Any:
+    if path == "native":
+        from kseq.engine.cpu.passes import CpuPasses  # It loads LLVM.
+
+        return CpuPasses(step, paired)
+    if path == "kernel" and site.gpu:
+        return GpuPasses(step, paired, site.gpu)
+    return loop.XlaLoop(step.job, loop.FOR_GPU if site.gpu else loop.FOR_CPU, paired)
+
+
+def _run(job: Job, operands: Operands, route: _Route, site: Site, paired: bool = False) -> Result:
+    if route.step is None:
+        return plain.run(job, operands)
+    passes = _passes(route.execution.path, route.step, site, paired)
+    ordinary = functools.partial(pair.run_plain if paired else plain.run, job)
+    return backend().run(route.step, passes, with_segment_mask(job, operands), ordinary)
 
 
 def _requested_path() -> str:

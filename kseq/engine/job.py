@@ -106,3 +106,9 @@ def take_step(
     with keras.StatelessScope(own, initialize_variables=False):
         new_state = cell.step(gate, tuple(state))
     return tuple(ops.cast(value, cell.state_dtype) for value in new_state), gate.records
+
+
+def dropped(sequence: Tensor, operands: Operands) -> Tensor:
+    """A sequence shaped like the input, with the input's dropout."""
+    mask = operands.dropout.input
+    return sequence if mask is None else sequence * ops.expand_dims(mask, 1)

@@ -7,6 +7,8 @@ from kseq.engine.job import Operands, Result
 
 
 class Passes(Protocol):
+    """Equal passes compute the same for one traced step, so they are keys for what is compiled."""
+
     def forward(self, operands: Operands, save: bool) -> tuple[Result, Any]:
         """The result and, if `save`, a tree of the tensors that `backward` needs."""
 

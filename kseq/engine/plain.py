@@ -10,14 +10,11 @@ from kseq.base.trees import Tensor, map_tensors, select, swap_time_and_batch
 from kseq.base.walking import accepted
 from kseq.cells import products
 from kseq.cells.cell import Cell
-from kseq.engine.backend import backend
+from kseq.engine.backend import ScanStep, backend
 from kseq.engine.job import Job, Operands, Result, take_step
 from kseq.private.keras import layers_in
 
-ScanStep = Callable[[Any, Any], tuple[Any, Any]]
-# scan(step, carry, frames, reverse) -> (carry, stacked), where step(carry, frame) -> (carry, kept).
-# Frames and what is kept are trees of tensors or None, with time as the first axis.
-Scan = Callable[[ScanStep, Any, Any, bool], tuple[Any, Any]]
+Scan = Callable[[ScanStep, Any, Any, bool], tuple[Any, Any]]  # As `Backend.scan`
 # Is called within each step of a kseq cell, with what its gates recorded.
 Observe = Callable[[dict[str, Tensor]], None]
 
@@ -44,9 +41,7 @@ def _run_cell(job: Job, operands: Operands, scan: Scan, observe: Observe | None)
     layout = job.cell.layout(job.training)
     # Zeroing the padding, rather than ignoring its results, keeps its NaNs out of the gradients too.
     x, mask, noise = swap_time_and_batch((select(operands.mask, operands.x), operands.mask, operands.noise))
-    projected = job.cell.input_halves(
-        x, operands.weights, operands.dropout.input
-    )  # [time, batch, gates * units]
+    projected = job.cell.input_halves(x, operands.weights, operands.dropout.input)  # All gates side by side
 
     def step(state: Any, frame: Any) -> tuple[Any, Any]:
         projected, x, valid, noise = frame

@@ -1,19 +1,31 @@
-"""Builds the program of one step. The gates' products are made here; a backend translates the rest.
+"""What a backend learns by tracing a cell's step, and the program of that step.
 
 A backend traces `step` alone, as a function of the state, the gates' halves and the cell's own weights, and
-translates what it traced into nodes. Whatever depends on the own weights only, such as a row of a matrix,
-it computes outside the loop: those tensors are the program's `derived` operands.
+translates what it traced into nodes. The gates' products are made here. Whatever depends on the weights only,
+such as a row of a matrix, is computed outside the loop: those are the program's derived tensors.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import keras
+from keras import ops
 
-from kseq.base.trees import Tensor, tensors_of, with_tensors
+from kseq.base.trees import Tensor, names_of
 from kseq.engine.job import Job, Operands, take_step
 from kseq.program import nodes
 from kseq.program.nodes import Matrix, Node, Program, Unsupported
+
+
+@dataclasses.dataclass(eq=False)
+class TracedStep:
+    job: Job
+    only_plain: str = ""  # Why no fast path can run it, if none can
+    program: Program | None = None
+    no_program: str = ""
+    # The program's derived tensors by name, from the recurrent bias and the own weights.
+    derive: Callable[[Sequence[Tensor]], dict[str, Tensor]] = lambda weights: {}
+    compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)  # The backend's, freed with the step
 
 
 class StepInputs(NamedTuple):
@@ -66,53 +78,91 @@ def isolated_step(job: Job, given: StepInputs) -> tuple[tuple[Tensor, ...], tupl
     return state, tuple(seen[group] for group in range(len(given.products)))
 
 
-def assemble(
-    job: Job,
-    operands: Operands,
-    traced: StepInputs,
-    results: tuple[Sequence[Any], Sequence[Any]],
-    bind: Callable[[Any, Node], None],
-    translate: Callable[[Any], Node],
-) -> Program:
-    """The program of `isolated_step`, which a backend traced from `traced` to `results`.
+class Translator:
+    """Makes the program of `isolated_step`. A backend's subclass reads the values of its own traces."""
 
-    `bind(value, node)` tells the backend what a traced input stands for, and `translate(value)` asks it for
-    the node of a traced result. The backend itself handles `recurrent_bias` and `own_weights`.
-    """
-    cell, layout = job.cell, job.cell.layout(job.training)
-    if any(len(c.shape) != 2 or c.shape[1] is None for c in keras.tree.flatten(operands.constants)):
-        raise Unsupported("a constant is not of shape (batch, width)")
-    index = with_tensors(operands, range(len(tensors_of(operands))))
+    def __init__(self) -> None:
+        self.known: dict[Any, Node] = {}
+        self._derived: dict[tuple[Any, bool | None], str] = {}
 
-    def bind_all(values: Sequence[Any], made: Sequence[Node]) -> None:
-        for value, node in zip(values, made, strict=True):
-            bind(value, node)
+    def key(self, value: Any) -> Any:
+        return value
 
-    def halves(operand: Node, dropout: int | None, kernel: int, bias: int | None, count: int) -> list[Node]:
-        if dropout is not None:
-            operand = operand * nodes.leaf("row", dropout, operand.width)
-        total = nodes.matmul(operand, Matrix(kernel, operand.width, count * cell.units))
-        if bias is not None:
-            total = total + nodes.leaf("parameter", bias, total.width)
-        return [nodes.take(total, gate * cell.units, cell.units) for gate in range(count)]
+    def node(self, value: Any) -> Node:
+        """What a traced value stands for. Raises `Unsupported`."""
+        raise NotImplementedError
 
-    state = tuple(
-        nodes.leaf("state", i, width) for i, width in zip(index.state, cell.state_size, strict=True)
-    )
-    x = nodes.leaf("sequence", index.x, cell.input_dim)
-    constants = zip(index.constants, operands.constants, strict=True)
-    noise = zip(index.noise, layout.noise, strict=True)
-    bind_all((*traced.state, traced.x), (*state, x))
-    bind_all(traced.constants, [nodes.leaf("row", i, constant.shape[1]) for i, constant in constants])
-    bind_all(traced.noise, [nodes.leaf("sequence", i, width) for i, (_, width) in noise])
-    weights, dropout = index.weights, index.dropout
-    if layout.inputs:
-        bind_all(traced.inputs, halves(x, dropout.input, weights.kernel, weights.bias, len(layout.inputs)))
-    new_state, group_operands = results
-    for group, products in enumerate(traced.products):
-        operand = nodes.widen(translate(group_operands[group]), layout.groups[group].width)
-        mask = dropout.operands[group] if dropout.operands else None
-        bind_all(products, halves(operand, mask, weights.recurrent[group], None, len(products)))
-    return Program(
-        state, tuple(nodes.widen(translate(v), s.width) for v, s in zip(new_state, state, strict=True))
-    )
+    def evaluator(self, keys: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
+        """The function from the recurrent bias and the own weights to values that depend on them alone."""
+        raise NotImplementedError
+
+    def parameter(self, value: Any, shape: Sequence[int | None]) -> Node:
+        if None in shape or any(size != 1 for size in shape[:-1]):
+            raise Unsupported(f"`step` combines rows with a tensor of shape {tuple(shape)}")
+        return nodes.leaf("parameter", self._name(value, None), (shape and shape[-1]) or 1)
+
+    def product(self, operand: Node, matrix: Any, transposed: bool, width: int) -> Node:
+        return nodes.matmul(operand, Matrix(self._name(matrix, transposed), operand.width, width))
+
+    def translate(self, job: Job, operands: Operands, traced: StepInputs, results: Any) -> TracedStep:
+        """`isolated_step` was traced from `traced` to `results`."""
+        try:
+            program = self._program(job, operands, traced, *results)
+        except Unsupported as error:
+            return TracedStep(job, no_program=str(error))
+        if not (derived := self._derived):
+            return TracedStep(job, program=program)
+        evaluate = self.evaluator([key for key, _ in derived])
+
+        def derive(weights: Sequence[Tensor]) -> dict[str, Tensor]:
+            found = zip(derived.items(), evaluate(*weights), strict=True)
+            return {name: _shaped(value, transposed) for ((_, transposed), name), value in found}
+
+        return TracedStep(job, program=program, derive=derive)
+
+    def _name(self, value: Any, transposed: bool | None) -> str:
+        return self._derived.setdefault((self.key(value), transposed), f"derived/{len(self._derived)}")
+
+    def _bind(self, values: Sequence[Any], made: Sequence[Node]) -> None:
+        self.known.update(zip(map(self.key, values), made, strict=True))
+
+    def _program(
+        self, job: Job, operands: Operands, traced: StepInputs, new_state: Any, group_operands: Any
+    ) -> Program:
+        cell, layout, names = job.cell, job.cell.layout(job.training), names_of(operands)
+        if any(len(c.shape) != 2 or c.shape[1] is None for c in operands.constants):
+            raise Unsupported("a constant is not of shape (batch, width)")
+
+        def leaves(kind: str, names: Sequence[str], widths: Sequence[int]) -> tuple[Node, ...]:
+            return tuple(nodes.leaf(kind, name, width) for name, width in zip(names, widths, strict=True))
+
+        def halves(operand: Node, dropout: str | None, kernel: str, bias: str | None, count: int) -> Any:
+            if dropout:
+                operand = operand * nodes.leaf("row", dropout, operand.width)
+            total = nodes.matmul(operand, Matrix(kernel, operand.width, count * cell.units))
+            if bias:
+                total = total + nodes.leaf("parameter", bias, total.width)
+            return [nodes.take(total, gate * cell.units, cell.units) for gate in range(count)]
+
+        state, x = leaves("state", names.state, cell.state_size), nodes.leaf("sequence", "x", cell.input_dim)
+        self._bind((*traced.state, traced.x), (*state, x))
+        self._bind(traced.constants, leaves("row", names.constants, [c.shape[1] for c in operands.constants]))
+        self._bind(traced.noise, leaves("sequence", names.noise, [width for _, width in layout.noise]))
+        weights, dropout = names.weights, names.dropout
+        if layout.inputs:
+            self._bind(
+                traced.inputs, halves(x, dropout.input, weights.kernel, weights.bias, len(layout.inputs))
+            )
+        for group, products in enumerate(traced.products):
+            operand = nodes.widen(self.node(group_operands[group]), layout.groups[group].width)
+            mask = dropout.operands[group] if dropout.operands else None
+            self._bind(products, halves(operand, mask, weights.recurrent[group], None, len(products)))
+        new = (nodes.widen(self.node(value), old.width) for value, old in zip(new_state, state, strict=True))
+        return Program(state, tuple(new))
+
+
+def _shaped(value: Tensor, transposed: bool | None) -> Tensor:
+    """A matrix as (rows, columns), and all else flat."""
+    if transposed is None:
+        return ops.reshape(ops.cast(value, "float32"), (-1,))
+    return ops.transpose(value) if transposed else value

@@ -16,17 +16,16 @@ from kseq.layers.recurrent import Recurrent, compatible
 from kseq.layers.start import Start, state_specs
 from kseq.private.keras import layers_in
 
-_OPTIONS = (
+# Keras's layers have these too.
+LOOP_OPTIONS = (
     "return_sequences",
     "return_state",
     "go_backwards",
     "stateful",
     "unroll",
     "zero_output_for_mask",
-    "state_initializer",
-    "trainable_state",
-    "recompute",
 )
+_OPTIONS = *LOOP_OPTIONS, "state_initializer", "trainable_state", "recompute"
 
 
 class Pending(NamedTuple):

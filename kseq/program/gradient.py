@@ -58,16 +58,16 @@ class Gradient(NamedTuple):
     """One backward step, computed from `d_state` leaves and from the forward step's nodes."""
 
     d_state: tuple[Node, ...]  # Of the state before the step
-    terms: tuple[
-        Term, ...
-    ]  # One whole term for a sequence; any number, to be summed, for rows and parameters
+    terms: tuple[Term, ...]  # One whole term for a sequence; any number, to be summed, for other leaves
     outers: tuple[Outer, ...]
     saved: tuple[Node, ...]  # The forward nodes that it is best to keep. The others are computed again.
 
 
-def differentiate(program: Program, wanted: Collection[int]) -> Gradient:
-    """The gradient for the state and for the operands whose indices are `wanted`."""
+def differentiate(program: Program, wanted: Collection[str] | None = None) -> Gradient:
+    """The gradient for the state and for the tensors whose names are `wanted`: by default, all."""
     forward = nodes.ancestors(program.new_state)
+    if wanted is None:
+        wanted = {node.detail.name if node.op == "matmul" else node.detail for node in forward}
     pieces: dict[Node, dict[tuple[int, int], Node]] = defaultdict(dict)
 
     def add(node: Node, start: int, d: Node) -> None:
@@ -89,7 +89,7 @@ def differentiate(program: Program, wanted: Collection[int]) -> Gradient:
         elif node.op == "slice":
             add(node.args[0], node.detail, d)
         elif node.op in _RULES:
-            if node.op == "matmul" and node.detail.index in wanted:
+            if node.op == "matmul" and node.detail.name in wanted:
                 outers.append(Outer(node.detail, node.args[0], d))
             for arg, d_arg in zip(node.args, _RULES[node.op](d, node, *node.args), strict=True):
                 if d_arg is not None:

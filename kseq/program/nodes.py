@@ -1,6 +1,6 @@
 """The nodes of a program. Each stands for `width` float32 numbers of one row of the batch, at one step.
 
-Leaves, whose `detail` is the index of a tensor among the job's operands:
+Leaves, whose `detail` is the name of a tensor, such as "state/0" or "weights/bias":
     state, sequence, row    a tensor of shape (batch, width), (batch, time, width), or (batch, width) again
     parameter               a vector that all rows share
     d_state                 the gradient that reaches a new state, in a backward pass
@@ -32,9 +32,9 @@ class Unsupported(Exception):
 
 
 class Matrix(NamedTuple):
-    """The operand at `index`, of shape (rows, columns), or its transpose."""
+    """The tensor called `name`, of shape (rows, columns), or its transpose."""
 
-    index: int  # type: ignore[assignment]
+    name: str
     rows: int
     columns: int
     transposed: bool = False
@@ -84,8 +84,8 @@ class Node:
 Value = Node | float
 
 
-def leaf(kind: str, index: int, width: int) -> Node:
-    return Node(kind, (), width, index)
+def leaf(kind: str, name: str, width: int) -> Node:
+    return Node(kind, (), width, name)
 
 
 def number(value: float) -> Node:
@@ -131,13 +131,8 @@ def take(value: Node, start: int, width: int) -> Node:
         if node.op == "slice":
             return take(node.args[0], node.detail + start, width)
         if node.op == "concatenate":
-            pieces = [
-                (part, max(start, at), min(start + width, at + part.width)) for at, part in placed(node)
-            ]
-            offsets = [at for at, _ in placed(node)]
-            return concatenate(
-                [take(p, a - at, b - a) for (p, a, b), at in zip(pieces, offsets, strict=True) if a < b]
-            )
+            spans = [(p, max(start - at, 0), min(start + width - at, p.width)) for at, p in placed(node)]
+            return concatenate([take(part, a, b - a) for part, a, b in spans if a < b])
         return Node("slice", (node,), width, start)
 
     return push(value)
@@ -168,7 +163,20 @@ def effort(node: Node) -> int:
 
 
 class Program(NamedTuple):
-    """Leaves and matrices refer to `tensors_of(operands)` by index. Derived tensors follow those."""
+    """One step of one row."""
 
     state: tuple[Node, ...]
     new_state: tuple[Node, ...]
+
+
+def rewritten(root: Node, replacement: Callable[[Node], Node | None]) -> Node:
+    """`root`, with each node that has a replacement replaced."""
+    done: dict[Node, Node] = {}
+    for node in ancestors([root], stop=lambda node: replacement(node) is not None):
+        if new := replacement(node):
+            done[node] = new
+        elif node.op == "slice":
+            done[node] = take(done[node.args[0]], node.detail, node.width)
+        else:
+            done[node] = Node(node.op, [done[arg] for arg in node.args], node.width, node.detail)
+    return done[root]

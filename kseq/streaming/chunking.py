@@ -40,9 +40,7 @@ class _Observed(NamedTuple):
 class _Attempt(NamedTuple):
     outputs: Arrays | None  # None if the model raised.
     state: dict[str, Tensor]
-    calls: dict[
-        tuple[int, int], _Observed
-    ]  # By the operation's id and its count, in the order that they ended.
+    calls: dict[tuple[int, int], _Observed]  # By the operation's id and count, in the order that they ended
     error: Exception | None = None
 
 

@@ -15,13 +15,13 @@ from kseq.base.ports import Arrays, Port, by_name
 from kseq.base.walking import any_layer_has
 from kseq.engine import plain
 from kseq.private.keras import built_shape, calls_after, graph_of, layers_in
+from kseq.streaming.hooks import DeclaresInputs, DrawsExamples
 
 
 class ModelInputs:
     """The inputs of `model`: those that it declares, or else those of `examples` or of its first call.
 
-    A model declares them by being functional or Sequential, or with a method `export_inputs()` that returns
-    `keras.Input`s. It may also draw its own values, in `export_examples(random, batch, length)`.
+    A model declares them by being functional or Sequential, or through its `hooks`.
     """
 
     def __init__(self, model: Any, examples: Any = None) -> None:
@@ -88,7 +88,7 @@ class ModelInputs:
         self, random: np.random.Generator, batch: int, length: int, timed: Collection[str] = ()
     ) -> Arrays:
         """Values of `batch` rows, and of `length` steps in the `timed` inputs and where the size is free."""
-        if self._examples is None and hasattr(self.model, "export_examples"):
+        if self._examples is None and isinstance(self.model, DrawsExamples):
             drawn = keras.tree.flatten(self.model.export_examples(random, batch, length))
             return {p.name: np.asarray(value, p.dtype) for p, value in zip(self.ports, drawn, strict=True)}
         values, first_row = {}, random.integers(1 << 30)
@@ -143,7 +143,7 @@ stepwise = functools.partial(plain.run, scan=plain.unrolled)
 
 
 def _declared(model: Any) -> Any:
-    if hasattr(model, "export_inputs"):
+    if isinstance(model, DeclaresInputs):
         return model.export_inputs()
     structure = getattr(graph_of(model), "input", None)
     return structure[0] if isinstance(structure, list | tuple) and len(structure) == 1 else structure

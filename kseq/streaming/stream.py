@@ -12,6 +12,7 @@ from kseq.base.ports import Arrays, Checker, arguments_by_name
 from kseq.base.trees import Tensor
 from kseq.engine.backend import backend
 from kseq.streaming.chunking import Chunked
+from kseq.streaming.hooks import HasStandIn
 from kseq.streaming.inputs import ModelInputs, stepwise
 
 
@@ -35,7 +36,7 @@ class Stream:
     def __init__(self, model: Any, example_inputs: Any = None) -> None:
         if not isinstance(model, keras.layers.Layer):
             raise ValueError(f"`model` must be a Keras model or layer. Received a {type(model).__name__}.")
-        self.model = model.export_model(True) if hasattr(model, "export_model") else model
+        self.model = model.export_model(True) if isinstance(model, HasStandIn) else model
         self._chunked: Chunked | None = None
         self._calls: dict[bool, Callable[[Sequence[Any]], list[Tensor]]] = {}
         self._state: list[Any] = []

@@ -11,7 +11,8 @@ from step_operations import ACTIVATIONS, EXPRESSIONS, Applies
 from support import CELLS, ready
 
 import kseq
-from kseq.engine.gpu import device, passes
+from kseq.engine import device
+from kseq.engine.gpu import passes
 
 PTXAS = importlib.resources.files(pytest.importorskip("nvidia.cuda_nvcc")) / "bin" / "ptxas"
 

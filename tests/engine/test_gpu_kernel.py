@@ -23,8 +23,9 @@ from support import (
 )
 
 import kseq
+from kseq.engine import device
 from kseq.engine.backend import backend
-from kseq.engine.gpu import device, passes
+from kseq.engine.gpu import passes
 
 ON_JAX = keras.backend.backend() == "jax"
 

@@ -15,8 +15,7 @@ from support import (
 )
 
 import kseq
-from kseq.engine import Job, pair
-from kseq.engine.gpu import device
+from kseq.engine import Job, device, pair
 from kseq.engine.xla import loop
 
 

@@ -17,7 +17,7 @@ from support import (
 )
 
 import kseq
-from kseq.engine.cpu import device
+from kseq.engine.cpu import processor
 from kseq.engine.cpu.workspace import CHUNK
 from kseq.engine.tensorflow import custom_op
 
@@ -31,7 +31,7 @@ def sequence_layer(cell, features=3, **options):
 def test_each_vector_width(name, cpu, monkeypatch):
     monkeypatch.setenv("KSEQ_CPU", cpu)
     try:
-        device.current()
+        processor.current()
     except ValueError:
         pytest.skip(f"this processor is not {cpu}")
     layer = sequence_layer(CELLS[name](37), features=19)
@@ -126,4 +126,4 @@ def test_threads_repeat_a_run_exactly():
 def test_an_unknown_cpu_is_named(monkeypatch):
     monkeypatch.setenv("KSEQ_CPU", "z80")
     with pytest.raises(ValueError, match=r"KSEQ_CPU.*z80"):
-        device.current()
+        processor.current()

@@ -16,7 +16,7 @@ from support import (
 )
 
 import kseq
-from kseq.engine.gpu import device
+from kseq.engine import device
 from kseq.engine.tensorflow import xla
 from kseq.engine.tensorflow.padding import Padding
 

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from export_support import both_formats, expected, exported, sequential
 from keras import layers, ops
-from support import assert_close, normal
+from support import assert_close, normal, randomize
 
 import kseq
+from kseq import export
 from kseq.base.ports import relative_errors
 from kseq.export import ExportError
 
@@ -88,3 +89,30 @@ def test_huge_scores_hide_no_error_and_nan_is_an_error():
     scores = np.array([-1e9, -np.inf, 2.0, 1.0])
     assert relative_errors(scores, scores + np.array([64, 0, 0, 0.2])).max() == pytest.approx(0.1)
     assert relative_errors(scores, scores * [1, 1, np.nan, 1]).max() > 1
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_model_s_stand_in_is_exported_and_streamed_in_its_place(streaming, tmp_path):
+    class Trainer(keras.Model):
+        def __init__(self):
+            super().__init__()
+            layers = [keras.Input((None, 3)), kseq.GRU(4, return_sequences=True), keras.layers.Dense(2)]
+            self.served, self.asked = randomize(keras.Sequential(layers)), []
+
+        def call(self, inputs):
+            return keras.ops.sum(self.served(inputs))
+
+        def export_model(self, streaming):
+            self.asked.append(streaming)
+            return self.served
+
+        def export_metadata(self):
+            return {"labels": ["yes", "no"]}
+
+    model, x = Trainer(), normal(2, 6, 3)
+    export.to_tflite(model, tmp_path / "model.tflite", streaming=streaming)
+    run, stream = export.load(tmp_path / "model.tflite"), kseq.Stream(model)
+    assert_close(run(x), model.served(x))
+    assert_close(np.concatenate([stream(x[:, :2]), stream(x[:, 2:])], 1), model.served(x))
+    assert (run.streaming, run.metadata) == (streaming, {"labels": ["yes", "no"]})
+    assert list(model.asked) == [streaming, True]

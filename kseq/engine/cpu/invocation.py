@@ -11,18 +11,17 @@ class Invocation(NamedTuple):
     steps: Int
     threads: Int
     workspace: Int
-    arguments: Sequence[Int]  # The address of each tensor's data
+    addresses: dict[str, Int]  # Of each argument's data
 
     def to_memory(self, code: Code) -> Int:
-        values = [*self[:-1], *self.arguments]
+        values = [*self[:-1], *self.addresses.values()]
         words = code.array(len(values))
         for index, value in enumerate(values):
             words[index] = value
         return words.address
 
     @classmethod
-    def from_memory(cls, address: Int, arguments: int) -> "Invocation":
+    def from_memory(cls, address: Int, names: Sequence[str]) -> "Invocation":
         words, scalars = Words(address), len(cls._fields) - 1
-        return cls._make(
-            [*(words[i] for i in range(scalars)), [words[scalars + i] for i in range(arguments)]]
-        )
+        addresses = {name: words[index] for index, name in enumerate(names, scalars)}
+        return cls._make([*(words[index] for index in range(scalars)), addresses])

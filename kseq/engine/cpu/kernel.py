@@ -1,13 +1,13 @@
 """Generates a whole pass: pack the weights, sweep the rows on several threads, and add up their sums."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
 from kseq.engine.cpu.code import FLOAT, Code, Int, c_function
-from kseq.engine.cpu.device import Cpu
 from kseq.engine.cpu.invocation import Invocation
 from kseq.engine.cpu.plan import CpuPlan
+from kseq.engine.cpu.processor import Cpu
 from kseq.engine.cpu.runtime import runtime
 from kseq.engine.cpu.schedule import schedule
 from kseq.engine.cpu.sweep import Sweep
@@ -26,7 +26,7 @@ class CpuKernel:
 
     def __init__(self, module: ir.Module, plan: CpuPlan, cpu: Cpu, max_threads: int) -> None:
         self.plan, self._cpu, self._max_threads = plan, cpu, max_threads
-        tasks = schedule(plan)
+        tasks, self._names = schedule(plan), [argument.name for argument in plan.arguments]
         self._space = Workspace(plan, tasks, cpu)
 
         def sweep(code: Code, invocation: Invocation) -> None:
@@ -36,7 +36,7 @@ class CpuKernel:
 
         def function(name: str, write: Callable[[Code, Invocation], None]) -> Code:
             code = Code(module, name, 2)
-            write(code, Invocation.from_memory(code.args[0], len(plan.arguments)))
+            write(code, Invocation.from_memory(code.args[0], self._names))
             code.finish()
             return code
 
@@ -56,7 +56,9 @@ class CpuKernel:
     def workspace_bytes(self, threads: Int) -> Int:
         return self._space.shared + threads * self._space.per_thread
 
-    def run(self, code: Code, invocation: Invocation) -> None:
+    def run(self, code: Code, batch: Int, steps: Int, workspace: Int, addresses: Sequence[Int]) -> None:
+        named = dict(zip(self._names, addresses, strict=True))
+        invocation = Invocation(batch, steps, self.threads(code, batch, steps), workspace, named)
         address = invocation.to_memory(code)
         for stage, size in self._stages:
             if size is None or size >= _BYTES_FOR_A_THREAD:
@@ -69,14 +71,14 @@ class CpuKernel:
         functions = runtime(self._cpu)
         for matrix, offset in self._space.packed.items():
             pack = functions.pack_transposed if matrix.transposed else functions.pack
-            source = invocation.arguments[matrix.index], matrix.rows, matrix.columns
+            source = invocation.addresses[matrix.name], matrix.rows, matrix.columns
             code.call(pack, invocation.workspace + offset, *source, code.args[1], invocation.threads)
 
     def _write_add_up(self, code: Code, invocation: Invocation) -> None:
         """Adds the threads' sums in a fixed order, so that a run repeats exactly."""
         space, vectors, share = self._space, Vectors(code, self._cpu.lanes), code.args[1]
-        for index, (offset, stride) in space.sums.items():
-            rows, width = space.sum_shapes[index]
+        for name, (offset, stride) in space.sums.items():
+            rows, width = space.sum_shapes[name]
             first, last = rows * share // invocation.threads, rows * (share + 1) // invocation.threads
             with code.loop(first, last) as row, code.loop(0, width, vectors.lanes) as column:
                 total = code.slot(vectors.constant(0))
@@ -85,7 +87,7 @@ class CpuKernel:
                     part = vectors.load(source + thread * space.per_thread)
                     code.builder.store(vectors.apply("add", code.builder.load(total), part), total)
                 vectors.store(
-                    invocation.arguments[index] + (row * width + column) * FLOAT,
+                    invocation.addresses[name] + (row * width + column) * FLOAT,
                     code.builder.load(total),
                     width - column,
                 )

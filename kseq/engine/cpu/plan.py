@@ -1,10 +1,12 @@
 """States a pass as the tensors that it takes and gives, and the writes that fill them."""
 
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kseq.engine.cpu.code import FLOAT, LINE, ceil_divide
+from kseq.engine.kernels import OUTPUTS, Form, final, gradient_of, saved_name
 from kseq.program import Node, Program, differentiate, nodes
 from kseq.program.gradient import Outer
 
@@ -12,8 +14,13 @@ from kseq.program.gradient import Outer
 class Argument(NamedTuple):
     """A tensor of a kernel. Its `kind` gives the axes that come before `shape`."""
 
+    name: str
     kind: str  # "parameter", "row", "sequence", "mask" or "history"
     shape: tuple[int, ...] = ()
+
+    @property
+    def leaf(self) -> Node:
+        return nodes.leaf(self.kind, self.name, math.prod(self.shape))
 
     def full_shape(self, batch: Any, steps: Any) -> tuple[Any, ...]:
         return (*{"parameter": (), "row": (batch,)}.get(self.kind, (batch, steps)), *self.shape)
@@ -28,31 +35,20 @@ class Write(NamedTuple):
     adds: bool = False
 
 
-class Form(NamedTuple):
-    """What, besides the program, fixes a job's kernels."""
-
-    operands: tuple[Argument, ...]  # The first is the input sequence.
-    reverse: bool
-    sequences: bool
-    zero_masked: bool
-
-
 class CpuPlan(NamedTuple):
-    """One pass. Leaves index the arguments: the inputs, and then the outputs."""
+    """One pass. Its first input is the input sequence, which gives the batch size and the length."""
 
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
     backward: bool
     reverse: bool
-    history: tuple[
-        Node, ...
-    ]  # Nodes that the forward pass writes into the history arguments, for the backward pass
+    history: tuple[Node, ...]  # What the forward pass saves for the backward pass
     carried: tuple[tuple[Node, Node], ...]  # Each carried leaf, and the value that it has when a step starts
     start: tuple[Write, ...]  # Once for each row
     carry: tuple[Write, ...]  # At each valid step: what the next step starts from
     valid: tuple[Write, ...]  # At each valid step: the rest
     masked: tuple[Write, ...]  # At each masked step
-    outers: tuple[Outer, ...]  # The index of each matrix is the argument of its gradient.
+    outers: tuple[Outer, ...]  # Each matrix has the name of its gradient.
     cost: int  # Of a row's forward step, in multiplications or their equal
 
     @property
@@ -60,26 +56,25 @@ class CpuPlan(NamedTuple):
         return self.inputs + self.outputs
 
 
+@functools.lru_cache(256)
 def forward(program: Program, form: Form, save: bool) -> CpuPlan:
-    """Outputs: each state, the output sequence if the form has one, and the history if `save`."""
-    outputs = _Ports(len(form.operands))
-    finals = [outputs.add("row", state.width) for state in program.state]
-    history = _history(program, form) if save else ()
+    history = differentiate(program).saved if save else ()
+    results = _results(program, form)
+    finals = [results[final(state)].leaf for state in program.state]
+    starts = [nodes.leaf("row", state.detail, state.width) for state in program.state]
     valid, masked = [], []
     if form.sequences:
-        sequence = outputs.add("sequence", finals[0].width)
+        sequence = results[OUTPUTS].leaf
         valid.append(Write(program.new_state[0], sequence))
         masked.append(_cleared(sequence) if form.zero_masked else Write(finals[0], sequence))
     return CpuPlan(
-        inputs=form.operands,
-        outputs=(*outputs.arguments, *map(_history_port, history)),
+        inputs=tuple(_operands(program, form).values()),
+        outputs=(*results.values(), *_saved(history)),
         backward=False,
         reverse=form.reverse,
         history=history,
         carried=tuple(zip(program.state, finals, strict=True)),
-        start=tuple(
-            Write(nodes.leaf("row", s.detail, s.width), f) for s, f in zip(program.state, finals, strict=True)
-        ),
+        start=tuple(map(Write, starts, finals)),
         carry=tuple(map(Write, program.new_state, finals)),
         valid=tuple(valid),
         masked=tuple(masked),
@@ -88,82 +83,74 @@ def forward(program: Program, form: Form, save: bool) -> CpuPlan:
     )
 
 
-def backward(program: Program, form: Form, wanted: Collection[int]) -> tuple[CpuPlan, list[int]]:
-    """The plan, and the operand whose gradient each output is.
-
-    Inputs: the operands, the gradient of each output of the forward pass, and its history.
-    """
-    gradient, history = differentiate(program, wanted), _history(program, form)
-    inputs = _Ports(len(form.operands))
-    d_finals = [inputs.add("row", state.width) for state in program.state]
-    d_sequence = inputs.add("sequence", d_finals[0].width) if form.sequences else None
-    outputs = _Ports(len(form.operands) + len(inputs.arguments) + len(history))
-    indices = [state.detail for state in program.state]
-    indices += sorted(
-        {term.leaf.detail for term in gradient.terms} | {o.matrix.index for o in gradient.outers}
-    )
-    places = {index: outputs.like(form.operands[index]) for index in indices}
-    d_states = [places[state.detail] for state in program.state]
+@functools.lru_cache(256)
+def backward(program: Program, form: Form, wanted: Collection[str]) -> CpuPlan:
+    # The history is enough for any choice of wanted gradients, so that one forward pass serves them all.
+    gradient, history = differentiate(program, wanted), differentiate(program).saved
+    operands = _operands(program, form)
+    given = {name: _gradient(argument) for name, argument in _results(program, form).items()}
+    found = {leaf.detail for leaf in (*program.state, *(term.leaf for term in gradient.terms))}
+    found |= {outer.matrix.name for outer in gradient.outers}
+    outputs = {name: _gradient(argument) for name, argument in operands.items() if name in found}
+    d_finals = [given[final(state)].leaf for state in program.state]
+    d_states = [outputs[state.detail].leaf for state in program.state]
     arriving, masked = list(d_states), []
-    if d_sequence is not None:
-        arriving[0] = d_states[0] + d_sequence
+    if form.sequences:
+        arriving[0] = d_states[0] + given[OUTPUTS].leaf
         if not form.zero_masked:
             masked.append(Write(arriving[0], d_states[0]))
-    zeroed = [_cleared(place) for place in places.values() if place not in d_states]
-    plan = CpuPlan(
-        inputs=(*form.operands, *inputs.arguments, *map(_history_port, history)),
-        outputs=tuple(outputs.arguments),
+    zeroed = [_cleared(output.leaf) for output in outputs.values() if output.leaf not in d_states]
+    carried = [nodes.leaf("d_state", state.detail, state.width) for state in program.state]
+    terms = [
+        Write(t.value, outputs[t.leaf.detail].leaf, t.start, t.leaf.op != "sequence") for t in gradient.terms
+    ]
+    return CpuPlan(
+        inputs=(*operands.values(), *given.values(), *_saved(history)),
+        outputs=tuple(outputs.values()),
         backward=True,
         reverse=form.reverse,
         history=history,
-        carried=tuple(
-            (nodes.leaf("d_state", s.detail, s.width), d)
-            for s, d in zip(program.state, arriving, strict=True)
-        ),
+        carried=tuple(zip(carried, arriving, strict=True)),
         start=(*map(Write, d_finals, d_states), *(write for write in zeroed if write.place.op == "row")),
         carry=tuple(map(Write, gradient.d_state, d_states)),
-        valid=tuple(
-            Write(term.value, places[term.leaf.detail], term.start, term.leaf.op != "sequence")
-            for term in gradient.terms
-        ),
+        valid=tuple(terms),
         masked=(*masked, *(write for write in zeroed if write.place.op == "sequence")),
-        outers=tuple(
-            o._replace(matrix=o.matrix._replace(index=places[o.matrix.index].detail)) for o in gradient.outers
-        ),
+        outers=tuple(o._replace(matrix=_gradient(o.matrix)) for o in gradient.outers),
         cost=_cost(program),
     )
-    return plan, indices
 
 
-class _Ports:
-    def __init__(self, first: int) -> None:
-        self.arguments: list[Argument] = []
-        self._first = first
+def _operands(program: Program, form: Form) -> dict[str, Argument]:
+    found = [Argument("x", "sequence", (form.features,)), *[Argument("mask", "mask")] * form.masked]
+    for node in nodes.ancestors([*program.state, *program.new_state]):
+        if node.op == "matmul":
+            found.append(Argument(node.detail.name, "parameter", (node.detail.rows, node.detail.columns)))
+        elif not node.args and node.op != "number":
+            found.append(Argument(node.detail, "row" if node.op == "state" else node.op, (node.width,)))
+    return {argument.name: argument for argument in found}
 
-    def add(self, kind: str, width: int) -> Node:
-        return self.like(Argument(kind, (width,)))
 
-    def like(self, argument: Argument) -> Node:
-        self.arguments.append(argument)
-        return nodes.leaf(argument.kind, self._first + len(self.arguments) - 1, math.prod(argument.shape))
+def _results(program: Program, form: Form) -> dict[str, Argument]:
+    found = [Argument(final(state), "row", (state.width,)) for state in program.state]
+    found += [Argument(OUTPUTS, "sequence", found[0].shape)] * form.sequences
+    return {argument.name: argument for argument in found}
+
+
+def _gradient(tensor: Any) -> Any:
+    return tensor._replace(name=gradient_of(tensor.name))
 
 
 def _cleared(place: Node) -> Write:
     return Write(nodes.widen(nodes.number(0), place.width), place)
 
 
-def _history(program: Program, form: Form) -> tuple[Node, ...]:
-    """Enough for any choice of wanted gradients, so that one forward pass serves them all."""
-    return differentiate(program, range(len(form.operands))).saved
-
-
-def _history_port(node: Node) -> Argument:
+def _saved(history: Sequence[Node]) -> Iterator[Argument]:
     """Each node has its own tensor: an allocator reuses small blocks where it strands a large one."""
-    if node.width == 1 and node.op != "matmul":
-        return Argument("history", (1,))
-    # Whole cache lines, and never so many that a column would fall into a few of the cache's sets.
-    lines = ceil_divide(node.width * FLOAT, LINE)
-    return Argument("history", ((lines + (lines % 8 == 0)) * LINE // FLOAT,))
+    for index, node in enumerate(history):
+        # Whole cache lines, and never so many that a column would fall into a few of the cache's sets.
+        lines = ceil_divide(node.width * FLOAT, LINE)
+        width = 1 if node.width == 1 and node.op != "matmul" else (lines + (lines % 8 == 0)) * LINE // FLOAT
+        yield Argument(saved_name(index), "history", (width,))
 
 
 def _cost(program: Program) -> int:

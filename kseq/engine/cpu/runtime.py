@@ -6,7 +6,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from kseq.engine.cpu.code import FLOAT, I64, Code, Int, ceil_divide
-from kseq.engine.cpu.device import Cpu, Library
+from kseq.engine.cpu.processor import Cpu, Library
 from kseq.engine.cpu.threads import write_parallel
 from kseq.engine.cpu.vectors import Vectors
 

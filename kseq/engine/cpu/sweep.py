@@ -7,10 +7,10 @@ that list, so padding costs nothing and is never read, whatever the mask's patte
 from collections.abc import Sequence
 
 from kseq.engine.cpu.code import FLOAT, I8, Code, Int, Number, Words, ceil_divide
-from kseq.engine.cpu.device import Cpu
 from kseq.engine.cpu.invocation import Invocation
 from kseq.engine.cpu.loops import write_loop
 from kseq.engine.cpu.plan import CpuPlan, Write
+from kseq.engine.cpu.processor import Cpu
 from kseq.engine.cpu.runtime import panel_bytes, runtime
 from kseq.engine.cpu.schedule import AFTER, BEFORE, DURING, CpuSchedule, FusedLoop, loops_for
 from kseq.engine.cpu.vectors import Vectors
@@ -42,13 +42,9 @@ class Sweep:
         self.rows, self.positions, self.starts = (
             Words(self.scratch + offset) for offset in (space.rows, space.positions, space.starts)
         )
-        arguments = list(zip(plan.arguments, invocation.arguments, strict=True))
-        self.mask = next((address for argument, address in arguments if argument.kind == "mask"), None)
-        arrays = [
-            (address, argument.shape[0] * FLOAT)
-            for argument, address in arguments
-            if argument.kind == "history"
-        ]
+        self.mask = invocation.addresses.get("mask")
+        saved = [argument for argument in plan.arguments if argument.kind == "history"]
+        arrays = [(invocation.addresses[each.name], each.shape[0] * FLOAT) for each in saved]
         self.history = dict(zip(plan.history, arrays, strict=True))
 
     def write(self) -> None:
@@ -140,7 +136,7 @@ class Sweep:
         )
 
     def _write_outer(self, outer: Outer, first: Int, last: Int, turn: Int) -> None:
-        offset, stride = self.space.sums[outer.matrix.index]
+        offset, stride = self.space.sums[outer.matrix.name]
         (a, a_stride), (b, b_stride) = self._buffer(outer.operand, first), self._buffer(outer.gradient, first)
         left, right = (a, FLOAT, a_stride), (b, panel_bytes(self.cpu), b_stride)  # `a` is read transposed.
         sizes = outer.operand.width, outer.gradient.width, last - first
@@ -173,4 +169,4 @@ class Sweep:
         if node.detail in self.space.sums:
             return self.scratch + self.space.sums[node.detail].offset
         index = row if node.op == "row" else position if node.op == "sequence" else 0
-        return self.invocation.arguments[node.detail] + index * node.width * FLOAT
+        return self.invocation.addresses[node.detail] + index * node.width * FLOAT

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from kseq.engine.cpu.code import FLOAT, LINE, WORD, ceil_divide
-from kseq.engine.cpu.device import Cpu
 from kseq.engine.cpu.plan import CpuPlan
+from kseq.engine.cpu.processor import Cpu
 from kseq.engine.cpu.runtime import packed_bytes
 from kseq.engine.cpu.schedule import CpuSchedule
 from kseq.program import Node
@@ -35,12 +35,9 @@ class Workspace:
 
         # A thread sums the parameters' gradients for its own rows, in the first `summed` bytes of its part.
         self.per_thread = 0
-        self.sum_shapes = {
-            index: (math.prod(argument.shape[:-1]), argument.shape[-1])
-            for index, argument in enumerate(plan.outputs, len(plan.inputs))
-            if argument.kind == "parameter"
-        }
-        self.sums = {index: self._reserve(*shape) for index, shape in self.sum_shapes.items()}
+        summed = [output for output in plan.outputs if output.kind == "parameter"]
+        self.sum_shapes = {each.name: (math.prod(each.shape[:-1]), each.shape[-1]) for each in summed}
+        self.sums = {name: self._reserve(*shape) for name, shape in self.sum_shapes.items()}
         self.summed = self.per_thread
         self.buffers = {n: self._reserve(CHUNK, n.width) for n in schedule.buffered if n not in plan.history}
         self.rows, self.positions, self.starts = (

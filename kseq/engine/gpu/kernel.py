@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kseq.engine.gpu.device import Gpu
+from kseq.engine.device import Gpu
 from kseq.engine.gpu.plan import GpuPlan
 from kseq.engine.gpu.products import FLOAT, QUAD, ResidentMatrix, Tiling, combined
 from kseq.engine.gpu.ptx import Ptx, Register
@@ -28,7 +28,7 @@ class GpuKernel(NamedTuple):
     name: str
     threads: int
     shared_bytes: int
-    inputs: tuple[int | Tiling, ...]  # The index of a tensor, or a matrix to be packed
+    inputs: tuple[str | Tiling, ...]  # The name of a tensor, or a matrix to be packed
 
     def call_config(self, blocks: int, directions: int) -> str:
         """What XLA's custom call to `CALL_TARGET` takes: a dictionary in MLIR's notation."""
@@ -63,7 +63,7 @@ class _Writer:
         self.plan, self.schedule, self.code = plan, schedule, Ptx()
         self.reads = {kind: [n for n in schedule.held if _source(n).op == kind] for kind in IN_TENSORS}
         tensors = (_source(node).detail for reads in self.reads.values() for node in reads)
-        self.inputs: list[int | Tiling] = [*dict.fromkeys(tensors), *schedule.tilings.values()]
+        self.inputs: list[str | Tiling] = [*dict.fromkeys(tensors), *schedule.tilings.values()]
         self.values: dict[Node, list[Register]] = {}
         code = self.code
         self.thread, self.direction = (code.value("r", "mov.u32", name) for name in ("%tid.x", "%ctaid.y"))
@@ -93,12 +93,9 @@ class _Writer:
 
     def _load_weights(self) -> None:
         code, schedule = self.code, self.schedule
-        for offset in range(
-            0, schedule.buffer_bytes, schedule.threads * FLOAT
-        ):  # Rows are padded with zeros.
-            code.store(
-                "shared", self.own_room, offset, [0.0], self._first((schedule.buffer_bytes - offset) // FLOAT)
-            )
+        for offset in range(0, schedule.buffer_bytes, schedule.threads * FLOAT):  # Zeros pad the rows.
+            inside = self._first((schedule.buffer_bytes - offset) // FLOAT)
+            code.store("shared", self.own_room, offset, [0.0], inside)
         self.products = {}
         for tiling, placement in schedule.placements.items():
             size, start = tiling.quads * tiling.threads * QUAD, self._input(tiling)
@@ -262,7 +259,7 @@ class _Writer:
     def _first(self, count: int) -> str:
         return self.code.value("p", "setp.lt.u32", self.thread, count)
 
-    def _input(self, tensor: int | Tiling) -> str:
+    def _input(self, tensor: str | Tiling) -> str:
         return self._argument(1 + self.inputs.index(tensor))
 
     def _argument(self, index: int) -> str:

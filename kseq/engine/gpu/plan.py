@@ -1,17 +1,20 @@
 """States each pass of a job as a sweep over one row: what it carries from step to step, and what it writes.
 
-Leaves index one list of tensors: the operands, the derived operands, the projected input, the mask as numbers
-and, going backward, the gradients of the results and what the forward pass saved. The products that need no
-recurrence, which are the input's projection and the matrices' gradients, are left to the caller.
+The products that need no recurrence, which are the input's projection and the matrices' gradients, are left
+to the caller. So leaves may also name the `PROJECTED` input, and the mask as numbers, `VALID`.
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NamedTuple
 
+from kseq.engine.kernels import OUTPUTS, Form, final, gradient_of, saved_name
 from kseq.program import Node, Program, differentiate, nodes
-from kseq.program.composites import select
 from kseq.program.gradient import Term
+from kseq.program.operations import where
+
+PROJECTED, VALID, INPUT_KERNEL = "projected", "valid", "weights/kernel"
+_IS_VALID = nodes.leaf("sequence", VALID, 1)
 
 
 class Carry(NamedTuple):
@@ -28,26 +31,15 @@ class GpuPlan(NamedTuple):
     reverse: bool
 
 
-class Form(NamedTuple):
-    """What, besides the program, fixes a job's kernels."""
-
-    operands: int  # How many, the derived ones included
-    input_kernel: int | None  # Its index among them
-    masked: bool
-    reverse: bool
-    sequences: bool
-    zero_masked: bool
-
-
 class Backward(NamedTuple):
     """A plan whose first carries are the states' gradients, and what its other outputs are."""
 
     plan: GpuPlan
     totals: tuple[Term, ...]  # For each further carry, where its sum over the steps belongs
-    sequences: dict[int, int]  # For an operand that is a sequence, the write that is its gradient
-    # For each part of a matrix's gradient: its index, then the places of both factors among the saved
+    sequences: dict[str, int]  # For an operand that is a sequence, the write that is its gradient
+    # For each part of a matrix's gradient: its name, then the places of both factors among the saved
     # sequences and the writes, in that order.
-    outers: tuple[tuple[int, int, int], ...]
+    outers: tuple[tuple[str, int, int], ...]
 
 
 @functools.lru_cache(256)
@@ -55,30 +47,29 @@ def forward(program: Program, form: Form, save: bool) -> GpuPlan:
     program = _prepared(program, form)
     starts = [nodes.leaf("row", state.detail, state.width) for state in program.state]
     outputs = [_unless_masked(program.new_state[0], form)] * form.sequences
-    saved = [nodes.concatenate(group) for group in _history(program, form)] * save
+    saved = [nodes.concatenate(group) for group in _history(program)] * save
     return GpuPlan(
         tuple(map(Carry, program.state, starts, program.new_state)), (*outputs, *saved), form.reverse
     )
 
 
 @functools.lru_cache(256)
-def backward(program: Program, form: Form, wanted: Collection[int]) -> Backward:
+def backward(program: Program, form: Form, wanted: Collection[str] | None) -> Backward:
     program = _prepared(program, form)
-    gradient, history = differentiate(program, wanted), _history(program, form)
-    index = iter(range(form.operands + 2, 1 << 30))
+    gradient, history = differentiate(program, wanted), _history(program)
     d_states = [nodes.leaf("d_state", state.detail, state.width) for state in program.state]
-    starts = [nodes.leaf("row", next(index), state.width) for state in program.state]
+    starts = [nodes.leaf("row", gradient_of(final(state)), state.width) for state in program.state]
     known = {}
     if form.sequences:
-        d_output = nodes.leaf("sequence", next(index), d_states[0].width)
+        d_output = nodes.leaf("sequence", gradient_of(OUTPUTS), d_states[0].width)
         known[d_states[0]] = d_states[0] + _unless_masked(d_output, form)
-    for group in history:
-        whole, at = nodes.leaf("sequence", next(index), sum(node.width for node in group)), 0
+    for index, group in enumerate(history):
+        whole, at = nodes.leaf("sequence", saved_name(index), sum(node.width for node in group)), 0
         for node in group:
             known[node], at = nodes.take(whole, at, node.width), at + node.width
 
     def replayed(node: Node) -> Node:
-        return rewritten(node, known.get)
+        return nodes.rewritten(node, known.get)
 
     places = [group[0] if len(group) == 1 else None for group in history]
 
@@ -87,54 +78,37 @@ def backward(program: Program, form: Form, wanted: Collection[int]) -> Backward:
             places.append(node)
         return places.index(node)
 
-    outers = tuple((o.matrix.index, place(o.operand), place(o.gradient)) for o in gradient.outers)
+    outers = tuple((o.matrix.name, place(o.operand), place(o.gradient)) for o in gradient.outers)
     sequences = {t.leaf.detail: place(t.value) for t in gradient.terms if t.leaf.op == "sequence"}
     totals = tuple(term for term in gradient.terms if term.leaf.op != "sequence")
     carries = list(map(Carry, d_states, starts, map(replayed, gradient.d_state)))
     for number, term in enumerate(totals):
-        total = nodes.leaf("total", number, term.value.width)
+        total = nodes.leaf("total", str(number), term.value.width)
         carries.append(Carry(total, nodes.widen(nodes.number(0), total.width), total + replayed(term.value)))
     writes = tuple(replayed(node) for node in places[len(history) :] if node)
     return Backward(GpuPlan(tuple(carries), writes, not form.reverse), totals, sequences, outers)
-
-
-def rewritten(root: Node, replacement: Callable[[Node], Node | None]) -> Node:
-    """`root`, with each node that has a replacement replaced."""
-    done: dict[Node, Node] = {}
-    for node in nodes.ancestors([root], stop=lambda node: replacement(node) is not None):
-        if new := replacement(node):
-            done[node] = new
-        elif node.op == "slice":
-            done[node] = nodes.take(done[node.args[0]], node.detail, node.width)
-        else:
-            done[node] = Node(node.op, [done[arg] for arg in node.args], node.width, node.detail)
-    return done[root]
 
 
 def _prepared(program: Program, form: Form) -> Program:
     """The program with its input already projected, and with the mask in it."""
 
     def projected(node: Node) -> Node | None:
-        is_projection = node.op == "matmul" and node.detail.index == form.input_kernel
-        return nodes.leaf("sequence", form.operands, node.width) if is_projection else None
+        is_projection = node.op == "matmul" and node.detail.name == INPUT_KERNEL
+        return nodes.leaf("sequence", PROJECTED, node.width) if is_projection else None
 
-    new_state = [rewritten(new, projected) for new in program.new_state]
+    new_state = [nodes.rewritten(new, projected) for new in program.new_state]
     if form.masked:
-        new_state = [select(_valid(form), *both) for both in zip(new_state, program.state, strict=True)]
+        new_state = [where(_IS_VALID, *both) for both in zip(new_state, program.state, strict=True)]
     return Program(program.state, tuple(new_state))
 
 
-def _valid(form: Form) -> Node:
-    return nodes.leaf("sequence", form.operands + 1, 1)
-
-
 def _unless_masked(output: Node, form: Form) -> Node:
-    return select(_valid(form), output, 0) if form.masked and form.zero_masked else output
+    return where(_IS_VALID, output, 0) if form.zero_masked else output
 
 
-def _history(program: Program, form: Form) -> list[list[Node]]:
+def _history(program: Program) -> list[list[Node]]:
     """What is saved, by array. A factor of a matrix's gradient has an array to itself."""
-    gradient = differentiate(program, range(form.operands + 1))
+    gradient = differentiate(program)
     factors = {outer.operand for outer in gradient.outers}
     rest = [node for node in gradient.saved if node not in factors]
     return [[node] for node in gradient.saved if node in factors] + [rest] * bool(rest)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from kseq.engine.gpu.device import Gpu
+from kseq.engine.device import Gpu
 from kseq.engine.gpu.plan import GpuPlan
 from kseq.engine.gpu.products import FLOAT, QUAD, Tiling, tile
 from kseq.program import Node, Unsupported, nodes

@@ -10,12 +10,11 @@ import jax
 from llvmlite import ir
 
 from kseq.base.trees import Tensor
-from kseq.engine.cpu import device
+from kseq.engine.cpu import processor
 from kseq.engine.cpu.code import FLOAT, I32, LINE, WORD, Code, Int, Words
-from kseq.engine.cpu.invocation import Invocation
 from kseq.engine.cpu.kernel import CpuKernel
-from kseq.engine.cpu.passes import usable_cores
 from kseq.engine.cpu.plan import CpuPlan
+from kseq.engine.cpu.processor import usable_cores
 
 # Places in the structures of xla/ffi/api/c_api.h, counted in 64-bit words.
 _EXTENSION, _ARGUMENTS, _RESULTS = 1, 9, 14  # XLA_FFI_CallFrame
@@ -24,7 +23,7 @@ _EXTENSION_TYPE, _METADATA = 1, 3  # XLA_FFI_Metadata_Extension
 _VERSION, _TRAITS = 3, 4  # XLA_FFI_Metadata
 _IS_METADATA, _MINOR_VERSION = 1, 3
 
-_libraries: list[device.Library] = []  # XLA may call them for as long as the process lives.
+_libraries: list[processor.Library] = []  # XLA may call them for as long as the process lives.
 
 
 def available() -> bool:
@@ -33,7 +32,7 @@ def available() -> bool:
 
 def call(plan: CpuPlan, inputs: Sequence[Tensor]) -> list[Tensor]:
     threads, (batch, steps, _) = usable_cores(), inputs[0].shape
-    name, kernel = _registered(plan, device.current(), threads)
+    name, kernel = _registered(plan, processor.current(), threads)
     shapes = [argument.full_shape(batch, steps) for argument in plan.outputs]
     shapes.append(((kernel.workspace_bytes(threads) + LINE) // FLOAT,))  # type: ignore[arg-type]
     # The kernel trusts its sizes, so any that disagree must fail here.
@@ -45,11 +44,11 @@ def call(plan: CpuPlan, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 @functools.cache
-def _registered(plan: CpuPlan, cpu: device.Cpu, threads: int) -> tuple[str, CpuKernel]:
+def _registered(plan: CpuPlan, cpu: processor.Cpu, threads: int) -> tuple[str, CpuKernel]:
     module = ir.Module()
     kernel = CpuKernel(module, plan, cpu, threads)
     _write_handler(Code(module, "handler", 1), kernel)
-    library = device.Library(module, cpu)
+    library = processor.Library(module, cpu)
     _libraries.append(library)
     # JAX may cache a compiled program on disk, where a name must never come to mean another kernel.
     name = f"kseq_{len(_libraries)}_{hashlib.sha256(str(module).encode()).hexdigest()[:16]}"
@@ -76,5 +75,5 @@ def _write_handler(code: Code, kernel: CpuKernel) -> None:
     addresses = [field(_ARGUMENTS, index, _DATA) for index in range(len(plan.inputs))]
     addresses += [field(_RESULTS, index, _DATA) for index in range(len(plan.outputs))]
     workspace = (field(_RESULTS, len(plan.outputs), _DATA) + (LINE - 1)) & -LINE
-    kernel.run(code, Invocation(batch, steps, kernel.threads(code, batch, steps), workspace, addresses))
+    kernel.run(code, batch, steps, workspace, addresses)
     code.finish()

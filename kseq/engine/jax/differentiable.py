@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,8 +22,8 @@ class _Residuals:
     wanted: tuple[bool, ...]
 
 
-def run(passes: Passes, operands: Operands, reference: Callable[[Operands], Result]) -> Result:
-    """`reference` is the same computation in ordinary operations. It gives the passes' own derivatives."""
+def run(passes: Passes, operands: Operands, ordinary: Callable[[Operands], Result]) -> Result:
+    """`ordinary` is the same computation in ordinary operations. It gives the passes' own derivatives."""
     possible = tensors_of(differentiable_operands(operands))
     blank = with_tensors(operands, possible)
 
@@ -35,7 +35,7 @@ def run(passes: Passes, operands: Operands, reference: Callable[[Operands], Resu
     def _(primals: Any, tangents: Any) -> Any:
         result, saved = saving(*primals)
         return (result, saved), (
-            jax.jvp(reference, primals, tangents)[1],
+            jax.jvp(ordinary, primals, tangents)[1],
             jax.tree.map(jnp.zeros_like, saved),
         )
 
@@ -63,21 +63,16 @@ def run(passes: Passes, operands: Operands, reference: Callable[[Operands], Resu
 
         @first_order.defjvp
         def _(primals: Any, tangents: Any) -> Any:
-            def ordinary(given: Operands, d_result: Result) -> list[Tensor | None]:
-                return chosen(*jax.vjp(reference, given)[1](d_result))
+            def pulled(given: Operands, d_result: Result) -> list[Tensor | None]:
+                return chosen(*jax.vjp(ordinary, given)[1](d_result))
 
-            return first_order(*primals), jax.jvp(ordinary, primals[:2], tangents[:2])[1]
+            return first_order(*primals), jax.jvp(pulled, primals[:2], tangents[:2])[1]
 
         d_result = with_tensors(d_result, map(_dense, tensors_of(d_result)))
         return (first_order(with_tensors(blank, kept.tensors), d_result, kept.saved),)
 
     call.defvjp(forward, backward, symbolic_zeros=True)
     return call(tensors_of(operands))
-
-
-def gradients(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The gradient of the scalar `function(*tensors)` for each tensor."""
-    return jax.grad(lambda given: function(*given))(list(tensors))
 
 
 def _dense(gradient: Any) -> Tensor:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax
 
 from kseq.base.trees import Tensor
-from kseq.engine.gpu import device
-from kseq.engine.gpu.device import Gpu
+from kseq.engine import device
+from kseq.engine.device import Gpu
 from kseq.engine.gpu.kernel import CALL_TARGET
 from kseq.private.jax import Tracer
 
@@ -26,14 +26,9 @@ def target(x: Tensor) -> Gpu | None:
 
 
 def launch(
-    config: str,
-    inputs: Sequence[Tensor],
-    x: Tensor,
-    row_widths: Sequence[int],
-    sequence_widths: Sequence[int],
+    config: str, inputs: Sequence[Tensor], x: Tensor, rows: Sequence[int], sequences: Sequence[int]
 ) -> list[Tensor]:
-    """Runs a kernel whose outputs are rows and then sequences, with the batch size and length of `x`."""
-    shapes = [(x.shape[0], w) for w in row_widths] + [(*x.shape[:2], w) for w in sequence_widths]
+    shapes = [(x.shape[0], w) for w in rows] + [(*x.shape[:2], w) for w in sequences]
     results = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
     call = jax.ffi.ffi_call(
         CALL_TARGET,

@@ -6,6 +6,7 @@ TensorFlow then calls machine code with its own tensors: nothing is copied, and 
 import ctypes
 import functools
 import math
+import os
 import secrets
 import threading
 from collections.abc import Sequence
@@ -16,9 +17,8 @@ import tensorflow as tf
 from llvmlite import ir
 
 from kseq.base.trees import Tensor
-from kseq.engine.cpu import device
+from kseq.engine.cpu import processor
 from kseq.engine.cpu.code import FLOAT, I32, Code, Int, Number, c_function
-from kseq.engine.cpu.invocation import Invocation
 from kseq.engine.cpu.kernel import CpuKernel
 from kseq.engine.cpu.plan import CpuPlan
 from kseq.private.tensorflow import run_eagerly
@@ -29,7 +29,7 @@ _FRAMEWORK = sorted(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework*"
 
 # An operation names its kernel by a random key, so a graph from another process finds none, not a wrong one.
 _kernels: dict[int, "_Entry"] = {}
-_numbers: dict[tuple[CpuPlan, device.Cpu, int], int] = {}
+_numbers: dict[tuple[CpuPlan, processor.Cpu, int], int] = {}
 _lock = threading.Lock()
 
 
@@ -37,28 +37,34 @@ def available() -> bool:
     return bool(_FRAMEWORK)
 
 
-def call(plan: CpuPlan, threads: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-    key = plan, device.current(), threads
+def call(plan: CpuPlan, inputs: Sequence[Tensor]) -> list[Tensor]:
+    key = plan, processor.current(), _threads()
     with _lock:
         _register()
         if key not in _numbers:
             _numbers[key] = secrets.randbits(62)
             _kernels[_numbers[key]] = _Entry(*key)
     number, count = _numbers[key], len(plan.outputs) + 1  # The last output is the workspace.
+    types = [tensor.dtype.as_datatype_enum for tensor in inputs]
     if tf.executing_eagerly():
-        listed = "T", [tensor.dtype.as_datatype_enum for tensor in inputs], "N", count, "kernel", number
-        return run_eagerly(_NAME, inputs, count, listed)[:-1]
+        return run_eagerly(_NAME, inputs, count, ("T", types, "N", count, "kernel", number))[:-1]
     if hasattr(graph := tf.compat.v1.get_default_graph(), "mark_as_unsaveable"):
         graph.mark_as_unsaveable(
             "This function was traced with kseq's native kernel, which exists only in this process. "
             'Use `model.export(path)`, or trace it within `with kseq.use_path("plain"):`.'
         )
-    attributes = {"N": tf.compat.v1.AttrValue(i=count), "kernel": tf.compat.v1.AttrValue(i=number)}
+    values = {"T": {"list": {"type": types}}, "N": {"i": count}, "kernel": {"i": number}}
+    attributes = {name: tf.compat.v1.AttrValue(**value) for name, value in values.items()}
     outputs = graph.create_op(_NAME, list(inputs), attrs=attributes).outputs[:-1]
     batch, steps = inputs[0].shape[:2]
     for output, argument in zip(outputs, plan.outputs, strict=True):
         output.set_shape(argument.full_shape(batch, steps))
     return outputs
+
+
+def _threads() -> int:
+    allowed = tf.config.threading.get_intra_op_parallelism_threads()
+    return allowed or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or processor.usable_cores()
 
 
 def _api(name: str) -> int:
@@ -93,11 +99,11 @@ def _create(construction: int) -> int | None:
 
 
 @functools.cache
-def _register() -> device.Library:
+def _register() -> processor.Library:
     module = ir.Module()
     compute = Code(module, "compute", 2)  # TensorFlow passes back what `_create` returned: the entry point.
     compute.finish(compute.call(*compute.args))
-    library = device.Library(module, device.current())
+    library = processor.Library(module, processor.current())
 
     status, definition = _invoke("NewStatus"), _invoke("NewOpDefinitionBuilder", _NAME.encode())
     for attribute in b"T: list(type)", b"N: int", b"kernel: int":
@@ -117,9 +123,9 @@ def _register() -> device.Library:
 
 
 class _Entry:
-    def __init__(self, plan: CpuPlan, cpu: device.Cpu, threads: int) -> None:
+    def __init__(self, plan: CpuPlan, cpu: processor.Cpu, threads: int) -> None:
         self._plan, self._cpu, self._threads = plan, cpu, threads
-        self._library: device.Library | None = None
+        self._library: processor.Library | None = None
         self._compiling = threading.Lock()
 
     @property
@@ -130,7 +136,7 @@ class _Entry:
                 _write_entry(
                     Code(module, "entry", 1), CpuKernel(module, self._plan, self._cpu, self._threads)
                 )
-                self._library = device.Library(module, self._cpu)
+                self._library = processor.Library(module, self._cpu)
         return self._library.address("entry")
 
 
@@ -183,9 +189,8 @@ def _write_entry(code: Code, kernel: CpuKernel) -> None:
     addresses += [
         allocate(index, argument.full_shape(batch, steps)) for index, argument in enumerate(plan.outputs)
     ]
-    threads = kernel.threads(code, batch, steps)
-    workspace = allocate(len(plan.outputs), [kernel.workspace_bytes(threads) // FLOAT])
-    kernel.run(code, Invocation(batch, steps, threads, workspace, addresses))
+    size = kernel.workspace_bytes(kernel.threads(code, batch, steps))
+    kernel.run(code, batch, steps, allocate(len(plan.outputs), [size // FLOAT]), addresses)
     code.finish(code.call(_api("DeleteStatus"), status))
     code.builder.position_at_end(failed)
     code.call(_api("OpKernelContext_Failure"), op, status)

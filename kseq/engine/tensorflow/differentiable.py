@@ -1,13 +1,11 @@
 """Ties a job's two passes into TensorFlow's differentiation."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from kseq.base.trees import Tensor, at_tensors, map_tensors, tensors_of, with_tensors
-from kseq.engine import plain
 from kseq.engine.job import Job, Operands, Result
 from kseq.engine.passes import Passes, differentiable_operands
 from kseq.private.tensorflow import could_possibly_record, should_record_backprop
@@ -15,9 +13,7 @@ from kseq.private.tensorflow import could_possibly_record, should_record_backpro
 Ordinary = Callable[[Operands], Result]
 
 
-def run(job: Job, passes: Passes, operands: Operands, ordinary: Ordinary | None = None) -> Result:
-    """`ordinary` is the same computation in ordinary operations: by default, the plain loop."""
-    ordinary = ordinary or functools.partial(plain.run, job)
+def run(job: Job, passes: Passes, operands: Operands, ordinary: Ordinary) -> Result:
     tensors, eager = tensors_of(operands), tf.executing_eagerly()
     possible = tensors_of(differentiable_operands(operands))
     watched = [can and should_record_backprop([t]) for can, t in zip(possible, tensors, strict=True)]
@@ -50,15 +46,6 @@ def run(job: Job, passes: Passes, operands: Operands, ordinary: Ordinary | None 
 
     outputs = forward(*tensors)
     return with_tensors(structure[0], outputs)
-
-
-def gradients(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The gradient of the scalar `function(*tensors)` for each tensor, or zeros where it has none."""
-    sources = [tf.convert_to_tensor(tensor) for tensor in tensors]
-    with tf.GradientTape() as tape:
-        tape.watch(sources)
-        total = function(*sources)
-    return list(map(_dense, tape.gradient(total, sources), sources))
 
 
 def _hidden(tree: Any) -> Any:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from kseq.base.trees import Tensor
-from kseq.engine.gpu import device
-from kseq.engine.gpu.device import Gpu
+from kseq.engine import device
+from kseq.engine.device import Gpu
 from kseq.engine.gpu.kernel import CALL_TARGET, generate, quoted
 from kseq.engine.gpu.plan import Carry, GpuPlan
 from kseq.private.tensorflow import call_module, call_module_disable_check_platform, eager_device_type
@@ -31,23 +31,16 @@ def target() -> Gpu | None:
     return Gpu(None if None in capabilities else min(capabilities))
 
 
-def launch_failure(gpu: Gpu) -> str | None:
+def launch_failure(gpu: Gpu) -> str:
     """Why kernels cannot be launched, if they cannot: the custom call is no public promise of XLA's."""
-    return None if device.assumed.get() else _try_a_kernel(gpu)
+    return "" if device.assumed.get() or not gpu.capability else _try_a_kernel(gpu)
 
 
 def launch(
-    config: str,
-    inputs: Sequence[Tensor],
-    x: Tensor,
-    row_widths: Sequence[int],
-    sequence_widths: Sequence[int],
+    config: str, inputs: Sequence[Tensor], x: Tensor, rows: Sequence[int], sequences: Sequence[int]
 ) -> list[Tensor]:
-    """Runs a kernel whose outputs are rows and then sequences, with the batch size and length of `x`.
-
-    TensorFlow's own custom call wants sizes when traced. A StableHLO module can wait until compiled.
-    """
-    shapes = [(x.shape[0], w) for w in row_widths] + [(*x.shape[:2], w) for w in sequence_widths]
+    """TensorFlow's own custom call wants sizes when traced. A StableHLO module can wait until compiled."""
+    shapes = [(x.shape[0], w) for w in rows] + [(*x.shape[:2], w) for w in sequences]
     types = [_type(tensor.shape, "i32" if tensor.dtype.is_integer else "f32") for tensor in inputs]
     names, ranks = [f"%in{i}" for i in range(len(inputs))], [tensor.shape.rank for tensor in inputs]
     parameters = ", ".join(
@@ -94,8 +87,8 @@ def launch(
 
 
 @functools.cache
-def _try_a_kernel(gpu: Gpu) -> str | None:
-    total, frame = nodes.leaf("total", 0, 1), nodes.leaf("sequence", 0, 1)
+def _try_a_kernel(gpu: Gpu) -> str:
+    total, frame = nodes.leaf("total", "total", 1), nodes.leaf("sequence", "x", 1)
     adding = generate(GpuPlan((Carry(total, nodes.number(0), total + frame),), (), reverse=False), gpu)
     add_up = tf.function(
         lambda x: launch(adding.call_config(1, 1), [tf.shape(x)[:2], x], x, [1], []), jit_compile=True
@@ -103,7 +96,7 @@ def _try_a_kernel(gpu: Gpu) -> str | None:
     with tf.init_scope():
         try:
             (found,) = add_up(tf.constant([[[3.0], [4.0]]]))
-            return None if found.numpy().item() == 7 else "a test kernel gave a wrong sum"
+            return "" if found.numpy().item() == 7 else "a test kernel gave a wrong sum"
         except tf.errors.OpError as error:
             return f"XLA could not launch a test kernel ({error.message.splitlines()[0]})"
 

@@ -5,20 +5,17 @@ of a few sizes, and takes the true length as its bound.
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from kseq.base.trees import Tensor, map_tensors, tensors_of, with_tensors
-from kseq.engine import pair
-from kseq.engine.gpu.passes import GpuPasses, Recipe
-from kseq.engine.job import Job, Operands, Result, settings_of
+from kseq.engine.gpu.passes import GpuPasses
+from kseq.engine.job import Operands, Result
 from kseq.engine.passes import Passes
-from kseq.engine.tensorflow import differentiable, gpu
+from kseq.engine.step import TracedStep
 from kseq.engine.tensorflow.padding import Padding
-from kseq.engine.xla import loop
 from kseq.private.tensorflow import inside_xla, mark_stateless
 
 # This many shapes that are known in a graph are compiled as they are.
@@ -27,46 +24,30 @@ _EXACT_SHAPES = 2
 _CONSTANT_SHAPES = 4
 
 
-def refusal(job: Job, operands: Operands) -> str | None:
-    """Why the loop would have to be compiled again and again for this job, if it would."""
+def refusal(step: TracedStep, operands: Operands) -> str:
     shapes = tuple(tuple(constant.shape[1:]) for constant in operands.constants)
     known = all(None not in shape for shape in shapes)
-    if inside_xla() or (known and _among_first(job, "constant shapes", shapes, _CONSTANT_SHAPES)):
-        return None
+    if inside_xla() or (known and _among_first(step, "constant shapes", shapes, _CONSTANT_SHAPES)):
+        return ""
     return "the shape of a constant varies, and XLA would compile for each"
 
 
-def passes(job: Job, recipe: Recipe | None) -> Passes:
-    """The GPU kernel's passes if there is a recipe, and the loop's otherwise."""
-    compiled = _Compiled(job, recipe, paired=False)
-    return compiled if inside_xla() else _Padded(job, compiled)
+def compiled(step: TracedStep, passes: Passes) -> Passes:
+    return _Compiled(step, passes) if inside_xla() else _Padded(step, _Compiled(step, passes))
 
 
-def run_pair(jobs: Sequence[Job], operands: Sequence[Operands], recipe: Recipe | None) -> list[Result] | None:
-    """Both directions as one loop, where they can be. Outside XLA, two loops run side by side instead."""
-    if not (inside_xla() and pair.can_pair(jobs)):
-        return None
-    job = jobs[0]
-    reference = functools.partial(pair.run_plain, job)
-    return pair.part(
-        differentiable.run(job, _Compiled(job, recipe, paired=True), pair.join(*operands), reference)
-    )
-
-
-def _among_first(job: Job, kind: str, value: Any, count: int) -> bool:
-    seen = job.cell.compiled.setdefault(kind, set())
+def _among_first(step: TracedStep, kind: str, value: Any, count: int) -> bool:
+    seen = step.job.cell.compiled.setdefault(kind, set())
     if len(seen) < count:
         seen.add(value)
     return value in seen
 
 
 class _Compiled:
-    """Passes as compiled functions, which are traced once for a cell's settings."""
+    """Passes as compiled functions, which are traced once for a step."""
 
-    def __init__(self, job: Job, recipe: Recipe | None, paired: bool) -> None:
-        tuning = loop.FOR_GPU if gpu.target() else loop.FOR_CPU
-        self._passes = GpuPasses(job, recipe, paired) if recipe else loop.XlaLoop(job, tuning, paired)
-        self._job, self._options = job, (recipe or tuning, paired)
+    def __init__(self, step: TracedStep, passes: Any) -> None:
+        self._functions, self._passes = step.compiled, passes
 
     def forward(self, operands: Operands, save: bool, steps: Tensor | None = None) -> tuple[Result, Any]:
         def run(operands: Operands, steps: Tensor | None) -> Any:
@@ -83,11 +64,11 @@ class _Compiled:
         return self._call(run, ("backward", *tensors_of(wanted)), operands, saved, d_result, steps)
 
     def _call(self, run: Callable[..., Any], purpose: tuple[Any, ...], *arguments: Any) -> Any:
-        cell, tensors = self._job.cell, tensors_of(arguments)
+        tensors = tensors_of(arguments)
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
         signature = str(with_tensors(arguments, specs))
-        key = "xla", self._job, settings_of(cell), self._options, purpose, signature
-        if key not in cell.compiled:
+        key = self._passes, purpose, signature
+        if key not in self._functions:
             blank, results = with_tensors(arguments, specs), []
 
             def flat(*tensors: Tensor) -> list[Tensor]:
@@ -98,8 +79,8 @@ class _Compiled:
             function = tf.function(flat, jit_compile=True, autograph=False).get_concrete_function(*specs)
             # TensorFlow takes a kernel's launch for a side effect, and would run a pass that nothing reads.
             mark_stateless(function)
-            cell.compiled[key] = function, results[0]
-        function, structure = cell.compiled[key]
+            self._functions[key] = function, results[0]
+        function, structure = self._functions[key]
         # A graph may be run on the CPU later, as in tf.data. A kernel must stay on its GPU even then.
         pinned = isinstance(self._passes, GpuPasses) and not inside_xla()
         with tf.device("GPU") if pinned else contextlib.nullcontext():
@@ -107,8 +88,8 @@ class _Compiled:
 
 
 class _Padded:
-    def __init__(self, job: Job, compiled: _Compiled) -> None:
-        self._job, self._compiled = job, compiled
+    def __init__(self, step: TracedStep, compiled: _Compiled) -> None:
+        self._step, self._compiled = step, compiled
 
     def forward(self, operands: Operands, save: bool) -> tuple[Result, Any]:
         if self._is_exact(operands.x):
@@ -131,4 +112,4 @@ class _Padded:
 
     def _is_exact(self, x: Tensor) -> bool:
         in_graph = tf.is_symbolic_tensor(x) and x.shape.is_fully_defined()
-        return in_graph and _among_first(self._job, "exact shapes", tuple(x.shape), _EXACT_SHAPES)
+        return in_graph and _among_first(self._step, "exact shapes", tuple(x.shape), _EXACT_SHAPES)

@@ -7,6 +7,7 @@ too. The gradients of the gates' weights and of the input are a few large produc
 Sequences are [time, batch, width] here, or [2, time, batch, width] for a pair of directions (see pair.py).
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,9 @@ from keras import ops
 
 from kseq.base.trees import Tensor, map_tensors, select, tensors_of
 from kseq.cells import products
-from kseq.cells.gate import Layout
-from kseq.engine.backend import backend
-from kseq.engine.job import Job, Operands, Result, take_step
-from kseq.engine.plain import ScanStep
+from kseq.cells.gate import Bundle
+from kseq.engine.backend import ScanStep, backend
+from kseq.engine.job import Job, Operands, Result, dropped, take_step
 
 
 class Tuning(NamedTuple):
@@ -31,14 +31,6 @@ FOR_CPU = Tuning(unroll=1, fused=False)
 FOR_GPU = Tuning(unroll=10, fused=True)
 
 
-class _Bundle(NamedTuple):
-    """Gates that share an array, which holds their input halves, their products, or the sums of both."""
-
-    gates: tuple[str, ...]
-    has_input: bool
-    group: int | None  # Of the products
-
-
 class _Frame(NamedTuple):
     """What one step reads, or the same for all steps."""
 
@@ -48,24 +40,28 @@ class _Frame(NamedTuple):
     noise: tuple[Tensor, ...]
 
 
+@dataclasses.dataclass(unsafe_hash=True)
 class XlaLoop:
     """The `Passes` of a job, for compiled code only. With `steps`, only that many first frames are real."""
 
-    def __init__(self, job: Job, tuning: Tuning, paired: bool = False) -> None:
-        self.job, self.tuning = job, tuning
-        self.layout = job.cell.layout(job.training)
-        self.bundles = _bundles(self.layout, tuning.fused)
-        self.directions = (2,) if paired else ()
+    job: Job
+    tuning: Tuning
+    paired: bool = False
+
+    def __post_init__(self) -> None:
+        self.layout = self.job.cell.layout(self.job.training)
+        self.bundles = self.layout.bundles(self.tuning.fused)
+        self.directions = (2,) if self.paired else ()
 
     def forward(self, operands: Operands, save: bool, steps: Tensor | None = None) -> tuple[Result, Any]:
         operands = self._with_bias_by_row(operands)
         job, layout, weights = self.job, self.layout, operands.weights
         frames, x = self._frames(operands)
 
-        def project(bundle: _Bundle) -> Tensor:
-            total = self._matmul(x, self._columns(weights.kernel, layout.inputs, bundle))
+        def project(bundle: Bundle) -> Tensor:
+            total = self._matmul(x, products.columns(weights.kernel, layout.inputs, bundle.gates))
             if weights.bias is not None:
-                total += ops.expand_dims(self._columns(weights.bias, layout.inputs, bundle), -2)
+                total += ops.expand_dims(products.columns(weights.bias, layout.inputs, bundle.gates), -2)
             return self._as_sequence(total, frames.x)
 
         def step(state: Any, frame: _Frame) -> tuple[Any, Any]:
@@ -74,7 +70,9 @@ class XlaLoop:
             def multiply(group: int, operand: Tensor) -> Sequence[Tensor]:
                 product = self._rows_matmul(operand, weights.recurrent[group])
                 for index in self._bundles_of(group):
-                    part = self._columns(product, layout.groups[group].gates, self.bundles[index])
+                    part: Tensor = products.columns(
+                        product, layout.groups[group].gates, self.bundles[index].gates
+                    )
                     values[index] = part if values[index] is None else part + values[index]
                 return self._products(group, values)
 
@@ -194,7 +192,8 @@ class XlaLoop:
             return self._batch_major(self._as_sequence(flat, like))
 
         kernels = {
-            i: self._columns(operands.weights.kernel, self.layout.inputs, self.bundles[i]) for i in d_inputs
+            i: products.columns(operands.weights.kernel, self.layout.inputs, self.bundles[i].gates)
+            for i in d_inputs
         }
         terms = [self._matmul(d, ops.swapaxes(kernels[i], -1, -2)) for i, d in d_inputs.items()]
         total = restored(sum(terms[1:], terms[0])) if terms else ops.zeros_like(operands.x)
@@ -204,7 +203,7 @@ class XlaLoop:
     # One step.
 
     def _step(self, operands: Operands, state: Any, frame: _Frame, multiply: Any) -> Any:
-        inputs: dict[str, Any] = dict.fromkeys(self.layout.summed, 0.0)  # `multiply` gives their whole sums.
+        inputs: dict[str, Tensor] = {}
         for index in self._bundles_of(None):
             inputs |= products.by_gate(self.bundles[index].gates, frame.values[index])
         new, _ = take_step(self.job, operands, state, inputs, frame.x, frame.noise, multiply)
@@ -240,14 +239,8 @@ class XlaLoop:
     def _joined(self, gates: Sequence[str], members: Sequence[int], values: Any) -> Tensor:
         """The values of some bundles as one tensor, whose columns follow `gates`."""
         if tuple(gate for index in members for gate in self.bundles[index].gates) == tuple(gates):
-            return _side_by_side([values[index] for index in members])
-        return _side_by_side(self._by_gate(gates, members, values))
-
-    def _columns(self, fused: Tensor, gates: Sequence[str], bundle: _Bundle) -> Tensor:
-        if bundle.gates == tuple(gates):
-            return fused
-        parts = products.by_gate(gates, fused)
-        return _side_by_side([parts[gate] for gate in bundle.gates])
+            return products.side_by_side([values[index] for index in members])
+        return products.side_by_side(self._by_gate(gates, members, values))
 
     def _matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return products.matmul(a, b, self.job.cell.compute_dtype)
@@ -333,24 +326,3 @@ class XlaLoop:
         if unroll > 1:
             carried = run(carried, steps - steps % unroll, 1, steps % unroll)
         return carried[0], map_tensors(lambda array: array[..., :length, :, :], carried[1])
-
-
-def dropped(sequence: Tensor, operands: Operands) -> Tensor:
-    """A sequence shaped like the input, with the input's dropout."""
-    mask = operands.dropout.input
-    return sequence if mask is None else sequence * ops.expand_dims(mask, 1)
-
-
-def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=-1)
-
-
-def _bundles(layout: Layout, fused: bool) -> list[_Bundle]:
-    bundles = [_Bundle(tuple(gate for gate in layout.inputs if gate not in layout.summed), True, None)]
-    for index, group in enumerate(layout.groups):
-        for summed in True, False:
-            gates = tuple(gate for gate in group.gates if (gate in layout.summed) == summed)
-            bundles.append(_Bundle(gates, summed, index))
-    if fused:
-        return [bundle for bundle in bundles if bundle.gates]
-    return [bundle._replace(gates=(gate,)) for bundle in bundles for gate in bundle.gates]

@@ -69,3 +69,7 @@ class Library:
 
     def address(self, name: str) -> int:
         return self._engine.get_function_address(name)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,4 +1,4 @@
-"""The control flow and differentiation that the engine needs and Keras's operations do not offer."""
+"""TensorFlow as a `Backend`."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -7,13 +7,59 @@ from typing import Any
 import tensorflow as tf
 
 from kseq.base.trees import Tensor, map_tensors, tensors_of, with_tensors
-from kseq.private.tensorflow import dynamic_update_slice, optimization_barrier
+from kseq.engine.backend import Pull, Site
+from kseq.engine.cpu.passes import CpuPasses
+from kseq.engine.job import Operands, Result
+from kseq.engine.passes import Passes
+from kseq.engine.recompute import Recomputed
+from kseq.engine.step import TracedStep
+from kseq.engine.tensorflow import custom_op, differentiable, gpu, translate, xla
+from kseq.private.tensorflow import (
+    dynamic_update_slice,
+    flat_call,
+    inside_xla,
+    optimization_barrier,
+    tracing_for_a_file,
+)
 
-eagerly = tf.init_scope
+eagerly, launch, call_cpu_kernel = tf.init_scope, gpu.launch, custom_op.call
+trace_step, xla_refusal = translate.trace_step, xla.refusal
+
+
+def site(x: Tensor) -> Site:
+    if tracing_for_a_file():
+        return Site(only_plain="an exported graph must run without kseq")
+    if target := gpu.target():
+        return Site(target, no_gpu_kernel=gpu.launch_failure(target), joins_directions=inside_xla())
+    if inside_xla():
+        return Site(no_cpu_kernel="the model is compiled with XLA", joins_directions=True)
+    if (
+        any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+        and not gpu.pinned_to_cpu()
+    ):
+        return Site(no_cpu_kernel="the layer runs on an accelerator")
+    return Site(no_cpu_kernel="" if custom_op.available() else "this build of TensorFlow takes no plug-ins")
+
+
+def run(
+    step: TracedStep, passes: Passes, operands: Operands, ordinary: Callable[[Operands], Result]
+) -> Result:
+    operands = map_tensors(tf.convert_to_tensor, operands)  # Reads any variables.
+    passes = passes if isinstance(passes, CpuPasses) else xla.compiled(step, passes)
+    return differentiable.run(
+        step.job, Recomputed(passes, step.job) if step.job.recompute else passes, operands, ordinary
+    )
+
+
+def compile_call(
+    function: Callable[[Sequence[Tensor]], list[Tensor]], specs: Sequence[Any], variables: Sequence[Any]
+) -> Callable[[Sequence[Any]], list[Tensor]]:
+    signature = [tf.TensorSpec(spec.shape, spec.dtype) for spec in specs]
+    call = flat_call(tf.function(function, autograph=False).get_concrete_function(signature))
+    return lambda values: call([v if isinstance(v, tf.Tensor) else tf.constant(v) for v in values])
 
 
 def without_tf32() -> AbstractContextManager[Any]:
-    """Products keep all of float32's digits within this block. A GPU's keep three by default."""
     return tf.device("CPU")  # The switch for TF32 is the whole process's, and compiled code ignores it.
 
 
@@ -25,7 +71,6 @@ def require_batch(x: Tensor, size: int, message: str) -> Tensor:
 
 
 def scan(step: Any, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
-    """A `plain.Scan`."""
     sequences = tensors_of(frames)
     length = sequences[0].shape[0] if sequences[0].shape[0] is not None else tf.shape(sequences[0])[0]
     blank = map_tensors(lambda value: tf.zeros(tf.shape(value)[1:], value.dtype), frames)
@@ -59,8 +104,7 @@ def _stacked(array: tf.TensorArray, length: Tensor, like: Tensor) -> Tensor:
     return tf.ensure_shape(whole, [length if isinstance(length, int) else None, *like.shape])
 
 
-def vjp(function: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any, Sequence[int]], list[Any]]]:
-    """`function(*primals)`, and `pull(cotangents, asked)`: the gradients of the primals at those indices."""
+def vjp(function: Callable[..., Any], *primals: Any) -> tuple[Any, Pull]:
     primals = map_tensors(tf.identity, primals)  # One tensor may fill two places.
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(tensors_of(primals))
@@ -77,12 +121,7 @@ def vjp(function: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any
     return outputs, pull
 
 
-# For compiled code only.
-
-
 def repeat(body: Callable[[Tensor, Any], Any], carry: Any, count: Tensor) -> Any:
-    """Applies `carry = body(index, carry)` for each index below `count`."""
-
     def turn(index: Tensor, carried: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         return index + 1, _shaped_like(carried, body(index, with_tensors(carry, carried)))
 
@@ -91,7 +130,6 @@ def repeat(body: Callable[[Tensor, Any], Any], carry: Any, count: Tensor) -> Any
 
 
 def barrier(values: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The same values, which the compiler must store: it fuses nothing across a barrier."""
     return _shaped_like(values, optimization_barrier(*values))
 
 
