@@ -55,12 +55,27 @@ def frames(steps, features):
     return np.random.default_rng(0).normal(size=(1, steps, features)).astype("float32")
 
 
-def stock_tflite(function, shapes, quantize=None):
+def keras_tflite(model, quantize):
+    """Keras's own export, checked against the model. A free batch and length would need the Flex delegate."""
+    x = frames(*model.input_shape[1:])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.tflite"
+        model.export(
+            path,
+            format="litert",
+            verbose=False,
+            input_signature=[tf.TensorSpec(x.shape)],
+            optimizations=[tf.lite.Optimize.DEFAULT] if quantize else [],
+        )
+        np.testing.assert_allclose(lite_call(path, x)()[0], model(x), atol=0.05 if quantize else 1e-4)
+        return path.read_bytes()
+
+
+def hand_tflite(function, shapes):
     traced = tf.function(function).get_concrete_function(*map(tf.TensorSpec, shapes))
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
         [convert_variables_to_constants_v2(traced, False)]
     )
-    converter.optimizations = [tf.lite.Optimize.DEFAULT] if quantize else []
     return converter.convert()
 
 
@@ -162,8 +177,7 @@ class Benchmark:
         paths = {
             "kseq": self.ours(cell, features, units, quantize=quantize),
             "Keras 3": self.file(
-                f"keras3_{cell}_{name}.tflite",
-                lambda _: stock_tflite(model_of(cell, *shape, 1), [(1, steps, features)], quantize),
+                f"keras_{cell}_{name}.tflite", lambda _: keras_tflite(model_of(cell, *shape, 1), quantize)
             ),
             "Keras 2 fused": self.file(f"fused_{name}.tflite", lambda _: fused_tflite(*shape, quantize)),
         }
@@ -224,7 +238,7 @@ class Benchmark:
         )
         calls = {
             "by hand": lite_call(
-                self.file(f"hand_{cell}_{units}.tflite", lambda _: stock_tflite(by_hand, shapes)), x
+                self.file(f"hand_{cell}_{units}.tflite", lambda _: hand_tflite(by_hand, shapes)), x
             ),
             "kseq": lite_call(streaming, x),
             "length=1": lite_call(self.ours(cell, features, units, streaming=True, length=1), x),
@@ -247,8 +261,9 @@ class Benchmark:
             ("LSTM", True),
         ):
             label = f"masked {cell}" if masked else cell
+            group = ratios.setdefault("masked GRU and LSTM" if masked else cell, [])
             for shape in SHAPES:
-                self.onnx_row(label, cell, masked, shape, ratios.setdefault(label, []))
+                self.onnx_row(label, cell, masked, shape, group)
         print_means(ratios)
 
     def onnx_row(self, label, cell, masked, shape, ratios):
@@ -306,10 +321,10 @@ def kept_by(call, repeats):
 
 
 def print_means(ratios):
-    print(
-        "\nGeometric means: "
-        + ", ".join(f"{name} {geometric_mean(values):.2f}" for name, values in ratios.items())
-    )
+    print()
+    print_row(["Ratios", "Geometric mean", "Range"], True)
+    for name, values in ratios.items():
+        print_row([name, geometric_mean(values), f"{min(values):.2f} to {max(values):.2f}"])
 
 
 def main():
