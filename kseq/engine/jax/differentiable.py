@@ -34,10 +34,7 @@ def run(passes: Passes, operands: Operands, ordinary: Callable[[Operands], Resul
     @saving.defjvp
     def _(primals: Any, tangents: Any) -> Any:
         result, saved = saving(*primals)
-        return (result, saved), (
-            jax.jvp(ordinary, primals, tangents)[1],
-            jax.tree.map(jnp.zeros_like, saved),
-        )
+        return (result, saved), (jax.jvp(ordinary, primals, tangents)[1], jax.tree.map(jnp.zeros_like, saved))
 
     @jax.custom_vjp
     def call(tensors: list[Tensor]) -> Result:
