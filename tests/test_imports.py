@@ -17,7 +17,7 @@ from kseq.engine.backend import Backend
 ORDERS = {
     "kseq": "quiet private base program decoding cells engine layers convert tracing plot streaming models "
     "export testing __main__",
-    "kseq.engine": "job passes step device backend plain probe pair recompute kernels xla cpu gpu dispatch "
+    "kseq.engine": "job passes step device backend reading plain pair recompute kernels xla cpu gpu dispatch "
     "tensorflow jax",
     "kseq.export": "errors options files network runtime trace tflite onnx quantize verify report micro "
     "copies pipeline api cli",

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from kseq.base.ports import Port
-from kseq.private.tensorflow import convert_variables_to_constants_v2, drop_runtime_hints
+from kseq.private.tensorflow import convert_variables_to_constants_v2, drop_runtime_hints, graph_nodes
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,6 @@ class Graph:
 def dtype_in_file(value: Any) -> str:
     dtype = tf.as_dtype(value.dtype)
     return "float32" if dtype.is_floating else dtype.name
-
-
-def nodes_of(definition: Any) -> list[Any]:
-    return [
-        *definition.node,
-        *(node for function in definition.library.function for node in function.node_def),
-    ]
 
 
 def freeze(function: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Sequence[Port]) -> Graph:
@@ -56,7 +49,7 @@ def freeze(function: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Sequ
             node.attr.clear()
             node.attr["dtype"].type = captured[node.name].dtype.as_datatype_enum
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(captured[node.name]))
-    drop_runtime_hints([*nodes_of(definition), *definition.library.function])
+    drop_runtime_hints([*graph_nodes(definition), *definition.library.function])
     return Graph(
         definition.SerializeToString(),
         list(inputs),

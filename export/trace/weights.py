@@ -47,7 +47,7 @@ def initial_values(model: Any, variables: Sequence[Any]) -> list[np.ndarray]:
     """The values of `variables`, with the state that a stateful layer has at the start of a sequence."""
     with keras.StatelessScope():
         reset_states(model)
-        return [np.asarray(keras.ops.convert_to_numpy(variable.value)) for variable in variables]
+        return [np.asarray(keras.ops.convert_to_numpy(variable)) for variable in variables]
 
 
 @contextlib.contextmanager

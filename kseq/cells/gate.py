@@ -101,36 +101,47 @@ class RunningGate(Gate):
     ) -> None:
         self.x, self.constants, self.training = x, tuple(constants), training
         self.records: dict[str, Tensor] = {}
-        self._groups, self._calls = layout.groups, iter(layout.calls)
+        self._layout, self._calls = layout, iter(layout.calls)
         self._inputs, self._multiply, self._biases, self._noise = inputs, multiply, recurrent_biases, noise
-        self._products: dict[int, dict[str, Tensor]] = {}
+        self._products: dict[tuple[int, int], tuple[Tensor, Sequence[Tensor]]] = {}
 
     def total(self, name: str, a: Tensor) -> Tensor:
-        return super().total(name, a) if name in self._inputs else self.recurrent(name, a)
+        return self._product(name, a) if self._has_sum(name) else super().total(name, a)
 
     def input(self, name: str) -> Tensor:
+        _require_as_built(name in self._inputs, f"the gate {name!r}")
         return self._inputs[name]
 
     def recurrent(self, name: str, a: Tensor, bias: bool = False) -> Tensor:
-        index = next(self._calls, None)
-        if index is None or name not in self._groups[index].gates:
-            raise ValueError(
-                f"`step` used the gate {name!r} differently from when the cell was built. It must use the "
-                "same gates in the same order each time: choose between values with `ops.where`, not `if`."
-            )
-        if index not in self._products:
-            self._products[index] = dict(
-                zip(self._groups[index].gates, self._multiply(index, a), strict=True)
-            )
-        product = self._products[index][name]
+        _require_as_built(not self._has_sum(name), f"the gate {name!r}")
+        product = self._product(name, a)
         return product + self._biases[name] if bias and name in self._biases else product
 
     def noise(self, name: str, width: int) -> Tensor:
+        _require_as_built(name in self._noise, f"the noise {name!r}")
         return self._noise[name]
+
+    def _has_sum(self, name: str) -> bool:
+        return name in self._layout.summed and name not in self._inputs
+
+    def _product(self, name: str, a: Tensor) -> Tensor:
+        groups, index = self._layout.groups, next(self._calls, -1)
+        _require_as_built(index >= 0 and name in groups[index].gates, f"the gate {name!r}")
+        if (index, id(a)) not in self._products:  # The operand is kept, so that its id stays its own.
+            self._products[index, id(a)] = a, self._multiply(index, a)
+        return self._products[index, id(a)][1][groups[index].gates.index(name)]
 
     def record(self, name: str, value: Tensor) -> Tensor:
         self.records[name] = value
         return value
+
+
+def _require_as_built(holds: bool, what: str) -> None:
+    if not holds:
+        raise ValueError(
+            f"`step` used {what} differently from when the cell was built. It must use the same gates and "
+            "noise in the same order each time: choose between values with `ops.where`, not `if`."
+        )
 
 
 class _Constants(tuple):

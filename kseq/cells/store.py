@@ -30,7 +30,7 @@ class _Block(NamedTuple):
     variable: keras.Variable
 
     def fused(self, gates: Sequence[str]) -> Tensor:
-        value = ops.convert_to_tensor(self.variable)
+        value = self.variable.value
         if tuple(gates) != self.gates:
             value = ops.concatenate([value[..., i : i + 1, :] for i in map(self.gates.index, gates)], axis=-2)
         return _fuse(value)
@@ -38,7 +38,9 @@ class _Block(NamedTuple):
 
 def _fuse(value: Tensor) -> Tensor:
     *rows, gates, units = value.shape
-    return ops.reshape(value, (*rows, gates * units))
+    shape = (*rows, gates * units)
+    # Given a tuple, TensorFlow's eager reshape takes a slow route, which would be a fifth of a small call.
+    return ops.reshape(value, shape if keras.backend.backend() == "jax" else ops.convert_to_tensor(shape))
 
 
 class _FusedConstraint(keras.constraints.Constraint):

@@ -9,8 +9,18 @@ from kseq.cells.gate import Layout
 from kseq.cells.store import GateStore
 
 
+def _of_inner_cell(name: str) -> Any:
+    def assign(wrapper: "Wrapper", value: float) -> None:
+        if hasattr(wrapper, "cell"):  # Until then, it is only `Cell`'s default.
+            setattr(wrapper.cell, name, value)
+
+    return property(lambda wrapper: getattr(wrapper.cell, name), assign)
+
+
 class Wrapper(Cell):
     """A cell with the gates, states, weights and dropout of `cell`. Its `step` calls `self.cell.step`."""
+
+    dropout, recurrent_dropout = _of_inner_cell("dropout"), _of_inner_cell("recurrent_dropout")
 
     def __init__(self, cell: Cell, seed: int | None = None, **kwargs: Any) -> None:
         if not isinstance(cell, Cell):
@@ -20,11 +30,7 @@ class Wrapper(Cell):
                 f"Pass {misplaced} to the cell inside {type(self).__name__}, which has the gates."
             )
         super().__init__(
-            cell.units,
-            dropout=cell.dropout,
-            recurrent_dropout=cell.recurrent_dropout,
-            seed=cell.seed if seed is None else seed,
-            **{"dtype": cell.dtype_policy, **kwargs},
+            cell.units, seed=cell.seed if seed is None else seed, **{"dtype": cell.dtype_policy, **kwargs}
         )
         self.cell = cell
         self.gates, self.state_names, self.state_sizes = cell.gates, cell.state_names, cell.state_sizes

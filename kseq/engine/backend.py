@@ -10,8 +10,8 @@ import keras
 from kseq.base.trees import Tensor
 from kseq.engine.device import Gpu
 from kseq.engine.job import Job, Operands, Result
-from kseq.engine.passes import Passes
-from kseq.engine.step import TracedStep
+from kseq.engine.passes import Ordinary, Passes
+from kseq.engine.step import Findings, StepInputs, TracedStep
 
 # step(carry, frame) -> (carry, kept). Frames and what is kept are trees of tensors or None.
 ScanStep = Callable[[Any, Any], tuple[Any, Any]]
@@ -27,6 +27,7 @@ class Site(NamedTuple):
     no_cpu_kernel: str = ""
     no_gpu_kernel: str = ""
     joins_directions: bool = False
+    on_replica_thread: bool = False  # One that the backend started, to do the caller's work
 
 
 class Backend(Protocol):
@@ -34,20 +35,22 @@ class Backend(Protocol):
 
     # Running a job.
 
-    def site(self, x: Tensor) -> Site: ...
+    def site(self, tensors: Sequence[Tensor]) -> Site:
+        """`tensors` are all the operands of a call, with its input first."""
 
-    def trace_step(self, job: Job, operands: Operands) -> TracedStep: ...
+    def trace(self, function: Callable[[StepInputs], Any], specs: StepInputs) -> Findings: ...
 
-    def xla_refusal(self, step: TracedStep, operands: Operands) -> str:
-        """Why XLA would have to compile for this job again and again, if it would."""
+    def logger(self, specs: StepInputs) -> Callable[[Callable[..., Any]], bytes | None]:
+        """What fingerprints a function sooner than `trace` does, or gives None if it cannot."""
 
-    def run(
-        self, step: TracedStep, passes: Passes, operands: Operands, ordinary: Callable[[Operands], Result]
-    ) -> Result:
+    def xla_refusal(self, job: Job, operands: Operands) -> str:
+        """Why XLA cannot run this job, or would have to compile for it again and again, if so."""
+
+    def run(self, step: TracedStep, passes: Passes, operands: Operands, ordinary: Ordinary) -> Result:
         """Compiles `passes` and ties them into differentiation. `ordinary` gives their own derivatives."""
 
-    def call_cpu_kernel(self, plan: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Tensors come and go in the order of the plan's arguments."""
+    def cpu_kernel(self, recipe: Any) -> Any:
+        """The `CpuCall` of a `Recipe`."""
 
     def launch(
         self, config: str, inputs: Sequence[Tensor], x: Tensor, rows: Sequence[int], sequences: Sequence[int]

@@ -1,17 +1,15 @@
 """What the engine is asked to do: run one cell over a batch of sequences."""
 
-import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import keras
 from keras import ops
 
 from kseq.base.trees import Tensor
 from kseq.cells.cell import Cell, Dropout, State
 from kseq.cells.store import GateWeights
-from kseq.private.keras import layers_in
+from kseq.private.keras import inner_scope, is_unseeded_draw
 
 
 @dataclass(frozen=True)
@@ -53,14 +51,6 @@ class Execution(NamedTuple):
     reason: str
 
 
-def settings_of(cell: Cell) -> tuple[Any, ...]:
-    """The plain attributes of a cell and its sub-layers. What was compiled before one changed is stale."""
-    plain = bool, int, float, str, types.FunctionType
-    entries = (entry for part in layers_in(cell) for entry in vars(part).items())
-    # Keras 3.15 gives each layer a `quantize` function of its own.
-    return tuple((k, v) for k, v in entries if k[0] != "_" and k != "quantize" and isinstance(v, plain))
-
-
 def gather_operands(
     job: Job, x: Tensor, mask: Tensor | None, state: Any, constants: Sequence[Tensor]
 ) -> Operands:
@@ -75,7 +65,7 @@ def gather_operands(
         tuple(state),
         tuple(ops.cast(constant, cell.state_dtype) for constant in constants),
         cell.fused_weights(job.training),
-        tuple(ops.convert_to_tensor(weight) for weight in cell.own_weights),
+        tuple(weight.value for weight in cell.own_weights),
         cell.draw_dropout(batch, job.training),
         tuple(cell.draw_noise((batch, steps), job.training).values()),
     )
@@ -102,9 +92,16 @@ def take_step(
         training=job.training,
         multiply=multiply,
     )
-    own = list(zip(cell.own_weights, operands.own_weights, strict=True))
-    with keras.StatelessScope(own, initialize_variables=False):
-        new_state = cell.step(gate, tuple(state))
+    with inner_scope(list(zip(cell.own_weights, operands.own_weights, strict=True))) as scope:
+        before = dict(scope.state_mapping)
+        try:
+            new_state = cell.step(gate, tuple(state))
+        except ValueError as error:
+            if is_unseeded_draw(error):
+                raise impure(cell) from error
+            raise
+    if any(before.get(key) is not value for key, value in scope.state_mapping.items()):
+        raise impure(cell)
     return tuple(ops.cast(value, cell.state_dtype) for value in new_state), gate.records
 
 
@@ -112,3 +109,11 @@ def dropped(sequence: Tensor, operands: Operands) -> Tensor:
     """A sequence shaped like the input, with the input's dropout."""
     mask = operands.dropout.input
     return sequence if mask is None else sequence * ops.expand_dims(mask, 1)
+
+
+def impure(cell: Cell) -> ValueError:
+    return ValueError(
+        f"{type(cell).__name__}.step is not pure: it draws random numbers, assigns to a variable or computes "
+        "something else each time, so the backward pass could not replay it. Take randomness from "
+        "`gate.noise(name, width)`, or use the cell's `dropout` and `recurrent_dropout`."
+    )

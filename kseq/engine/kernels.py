@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
+from kseq.base.errors import plain_message
 from kseq.base.trees import Tensor, map_tensors, named_tensors, names_of, tensors_of, with_tensors
 from kseq.engine.backend import backend
 from kseq.engine.job import Operands, Result
 from kseq.engine.step import TracedStep
-from kseq.program import Node, Program
+from kseq.program import Node, Program, nodes
 
 Tensors = dict[str, Tensor]
 
@@ -90,3 +91,18 @@ class KernelPasses:
 def _sources(operands: Operands) -> Any:
     """What the derived tensors are computed from."""
     return operands.weights.recurrent_bias, operands.own_weights
+
+
+# The test kernel of a backend adds up one row's frames.
+_TOTAL = nodes.leaf("state", "state/0", 1)
+ADDING = Program((_TOTAL,), (_TOTAL + nodes.leaf("sequence", "x", 1),)), Form(1, False, False, False, False)
+
+
+def failure_of(add_up: Callable[[Tensor, Tensor], Sequence[Tensor]]) -> str:
+    """Why kernels cannot run, if they cannot: they rest on interfaces that a release may change."""
+    try:
+        with backend().eagerly():
+            (total,) = add_up(ops.convert_to_tensor([[[3.0], [4.0]]], "float32"), ops.ones((1, 1), "float32"))
+            return "" if ops.convert_to_numpy(total).item() == 8 else "a test kernel gave a wrong sum"
+    except Exception as error:  # Each backend has errors of its own.
+        return f"a test kernel failed ({plain_message(error)[:200]})"

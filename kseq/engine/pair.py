@@ -10,25 +10,24 @@ from typing import Any
 
 from keras import ops
 
-from kseq.base.trees import Tensor, map_tensors
-from kseq.cells.cell import Cell
+from kseq.base.trees import Tensor, map_tensors, names_of
 from kseq.cells.store import GateWeights
 from kseq.engine import plain
-from kseq.engine.job import Job, Operands, Result, settings_of
-
-_BESIDE_THE_STEP = "name", "seed", "build"  # Keras wraps `build` anew for each layer.
+from kseq.engine.job import Job, Operands, Result
 
 
-def can_pair(jobs: Sequence[Job]) -> bool:
-    """Whether these are opposite directions whose steps differ in the gates' weights alone."""
-    if len(jobs) != 2:
+def can_pair(steps: Sequence[Any], operands: Sequence[Operands]) -> bool:
+    """Whether these traced steps are opposite directions that differ in the gates' weights alone."""
+    if len(steps) != 2:
         return False
-    first, second = jobs
+    first, second = (step.job for step in steps)
     return (
         dataclasses.replace(second, cell=first.cell, reverse=not second.reverse) == first
-        and _identity(first.cell) == _identity(second.cell)
-        and not first.cell.own_weights
-        and not first.recompute
+        and steps[0].fingerprint == steps[1].fingerprint
+        and steps[0].program is not None
+        and names_of(operands[0]) == names_of(operands[1])
+        and first.cell.compute_dtype == second.cell.compute_dtype
+        and not (first.cell.own_weights or first.recompute)
     )
 
 
@@ -50,16 +49,6 @@ def run_plain(job: Job, operands: Operands) -> Result:
         return plain.run(job, rows._replace(weights=map_tensors(lambda both: both[index], operands.weights)))
 
     return map_tensors(lambda *both: ops.concatenate(both), half(0), half(1))
-
-
-def _identity(cell: Cell) -> tuple[Any, ...]:
-    """All that can make a step differ from that of a copy of its cell."""
-    entries = *settings_of(cell), *cell.get_config().items()
-    return (
-        type(cell),
-        cell.input_dim,
-        [(key, repr(value)) for key, value in entries if key not in _BESIDE_THE_STEP],
-    )
 
 
 def _rows_of(operands: Operands) -> Operands:

@@ -1,9 +1,12 @@
 """A way to run a job as a forward and a backward pass, which a backend ties into its differentiation."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from kseq.base.trees import map_tensors
 from kseq.engine.job import Operands, Result
+
+Ordinary = Callable[[Operands], Result]  # What the passes compute, in ordinary operations
 
 
 class Passes(Protocol):

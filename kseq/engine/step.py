@@ -6,12 +6,14 @@ such as a row of a matrix, is computed outside the loop: those are the program's
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+import keras
+import numpy as np
 from keras import ops
 
-from kseq.base.trees import Tensor, names_of
+from kseq.base.trees import Tensor, names_of, tensors_of
 from kseq.engine.job import Job, Operands, take_step
 from kseq.program import nodes
 from kseq.program.nodes import Matrix, Node, Program, Unsupported
@@ -19,17 +21,37 @@ from kseq.program.nodes import Matrix, Node, Program, Unsupported
 
 @dataclasses.dataclass(eq=False)
 class TracedStep:
+    """A step as it was when it was traced. Whatever is compiled from it is kept here, and freed with it."""
+
     job: Job
-    only_plain: str = ""  # Why no fast path can run it, if none can
-    program: Program | None = None
+    fingerprint: bytes
+    confirm: Callable[[], None]  # Raises if the cell's `step` is no longer this one
+    program: Program | None = None  # A step that has one keeps the rows of a batch apart.
     no_program: str = ""
     # The program's derived tensors by name, from the recurrent bias and the own weights.
     derive: Callable[[Sequence[Tensor]], dict[str, Tensor]] = lambda weights: {}
-    compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)  # The backend's, freed with the step
+    compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+
+class Findings(NamedTuple):
+    """What a backend reads in its trace of a step."""
+
+    fingerprint: bytes = b""  # Of the operations and all constants, and of no name or address
+    translator: Callable[[], "Translator"] | None = None
+    impure: bool = False
+    only_plain: str = ""  # Why no fast path can run it, if none can
+    has_own_gradient: bool = False
+    branches: bool = False  # Whether it holds a condition or a loop
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    shape: tuple[int | None, ...]  # A first size of None is the batch's.
+    dtype: str
 
 
 class StepInputs(NamedTuple):
-    """What a backend traces `isolated_step` with: tensors, or the nodes that stand for them."""
+    """What a backend traces `isolated_step` with: tensors, or their specs."""
 
     state: tuple[Any, ...]
     x: Any
@@ -41,14 +63,14 @@ class StepInputs(NamedTuple):
     own_weights: tuple[Any, ...]
 
 
-def step_shapes(
-    job: Job, operands: Operands, spec: Callable[[tuple[int | None, ...], Any], Any]
-) -> StepInputs:
-    """`spec(shape, dtype)` for each input of `isolated_step`, with None for the batch."""
+def step_shapes(job: Job, operands: Operands) -> StepInputs:
     cell, layout = job.cell, job.cell.layout(job.training)
 
-    def rows(*shape: int | None) -> Any:
-        return spec((None, *shape), cell.state_dtype)
+    def rows(*shape: int | None) -> Spec:
+        return Spec((None, *shape), cell.state_dtype)
+
+    def like(weight: Tensor) -> Spec:
+        return Spec(tuple(weight.shape), keras.backend.standardize_dtype(weight.dtype))
 
     bias = operands.weights.recurrent_bias
     return StepInputs(
@@ -58,17 +80,18 @@ def step_shapes(
         tuple(rows(width) for _, width in layout.noise),
         tuple(rows(cell.units) for _ in layout.inputs),
         tuple(tuple(rows(cell.units) for _ in group.gates) for group in layout.groups),
-        None if bias is None else spec(tuple(bias.shape), bias.dtype),
-        tuple(spec(tuple(weight.shape), weight.dtype) for weight in operands.own_weights),
+        None if bias is None else like(bias),
+        tuple(map(like, operands.own_weights)),
     )
 
 
 def isolated_step(job: Job, given: StepInputs) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """The new state, and the operand of each group, with the products given instead of computed."""
-    seen = {}
+    seen: dict[int, Tensor] = {}
 
     def multiply(group: int, operand: Tensor) -> Sequence[Tensor]:
-        seen[group] = operand
+        if seen.setdefault(group, operand) is not operand:
+            raise Unsupported("gates that shared an operand when the cell was built do not now")
         return given.products[group]
 
     blank = Operands(None, None, None, given.constants, own_weights=given.own_weights)
@@ -81,9 +104,14 @@ def isolated_step(job: Job, given: StepInputs) -> tuple[tuple[Tensor, ...], tupl
 class Translator:
     """Makes the program of `isolated_step`. A backend's subclass reads the values of its own traces."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: StepInputs, results: Any) -> None:
+        self.given, self._results = given, results
+        self.weights = tensors_of((given.recurrent_bias, given.own_weights))
         self.known: dict[Any, Node] = {}
+        self.literals: set[float] = set()
+        self._settled: Collection[float] | None = None
         self._derived: dict[tuple[Any, bool | None], str] = {}
+        self._numbers: dict[str, np.ndarray] = {}
 
     def key(self, value: Any) -> Any:
         return value
@@ -96,6 +124,10 @@ class Translator:
         """The function from the recurrent bias and the own weights to values that depend on them alone."""
         raise NotImplementedError
 
+    def mixes_rows(self) -> bool:
+        """Whether some value that has no rows is computed from the rows."""
+        raise NotImplementedError
+
     def parameter(self, value: Any, shape: Sequence[int | None]) -> Node:
         if None in shape or any(size != 1 for size in shape[:-1]):
             raise Unsupported(f"`step` combines rows with a tensor of shape {tuple(shape)}")
@@ -104,21 +136,30 @@ class Translator:
     def product(self, operand: Node, matrix: Any, transposed: bool, width: int) -> Node:
         return nodes.matmul(operand, Matrix(self._name(matrix, transposed), operand.width, width))
 
-    def translate(self, job: Job, operands: Operands, traced: StepInputs, results: Any) -> TracedStep:
-        """`isolated_step` was traced from `traced` to `results`."""
-        try:
-            program = self._program(job, operands, traced, *results)
-        except Unsupported as error:
-            return TracedStep(job, no_program=str(error))
-        if not (derived := self._derived):
-            return TracedStep(job, program=program)
-        evaluate = self.evaluator([key for key, _ in derived])
+    def number(self, value: float) -> Node:
+        if self._settled is None or value in self._settled:
+            self.literals.add(value)
+            return nodes.number(value)
+        self._numbers[name := f"number/{len(self._numbers)}"] = np.array([value], "float32")
+        return nodes.leaf("parameter", name, 1)
+
+    def translate(self, step: TracedStep, operands: Operands, settled: Collection[float] | None) -> None:
+        """Gives `step` its program. Only `settled` numbers, if given, are compiled into it.
+
+        So a setting that follows a schedule becomes an input of the kernel, which is not compiled again.
+        """
+        self._settled, derived, numbers = settled, self._derived, self._numbers
+        step.program = self._program(step.job, operands, self.given, *self._results)
+        own = [self.key(weight) for weight in self.weights]
+        computed = [key for key, _ in derived if key not in own]
+        evaluate = self.evaluator(computed) if computed else lambda *weights: []
 
         def derive(weights: Sequence[Tensor]) -> dict[str, Tensor]:
-            found = zip(derived.items(), evaluate(*weights), strict=True)
-            return {name: _shaped(value, transposed) for ((_, transposed), name), value in found}
+            found = dict(zip([*own, *computed], [*weights, *evaluate(*weights)], strict=True))
+            shaped = {name: _shaped(found[key], transposed) for (key, transposed), name in derived.items()}
+            return shaped | {name: ops.convert_to_tensor(value) for name, value in numbers.items()}
 
-        return TracedStep(job, program=program, derive=derive)
+        step.derive = derive
 
     def _name(self, value: Any, transposed: bool | None) -> str:
         return self._derived.setdefault((self.key(value), transposed), f"derived/{len(self._derived)}")
@@ -164,5 +205,5 @@ class Translator:
 def _shaped(value: Tensor, transposed: bool | None) -> Tensor:
     """A matrix as (rows, columns), and all else flat."""
     if transposed is None:
-        return ops.reshape(ops.cast(value, "float32"), (-1,))
+        return ops.cast(value if len(value.shape) == 1 else ops.reshape(value, (-1,)), "float32")
     return ops.transpose(value) if transposed else value

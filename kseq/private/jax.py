@@ -3,20 +3,50 @@
 tests/test_private.py checks that each name still exists.
 """
 
+import functools
 from typing import Any
 
+import jax
 from jax.core import Tracer, eval_jaxpr
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
+from jax.interpreters import mlir
 
-__all__ = ["Literal", "Tracer", "eval_jaxpr"]
+from kseq.private.keras import EXPORTER
+from kseq.private.patching import is_called_from
+
+__all__ = ["ClosedJaxpr", "Jaxpr", "Literal", "Tracer", "eval_jaxpr"]
 
 
-def own_function_name(custom_jvp_call: Any) -> str | None:
+def own_function_name(call: Any) -> str | None:
     """The name of the function with a derivative rule that an equation calls, if that is one of JAX's."""
-    source = custom_jvp_call.params["call_jaxpr"].jaxpr.debug_info
+    source = call.params["call_jaxpr"].jaxpr.debug_info
     return source.func_name if "_src" in source.func_src_info else None
 
 
 def part_of(jaxpr: Any, **changes: Any) -> Any:
     """A jaxpr with other inputs, outputs and equations."""
     return jaxpr.replace(debug_info=jaxpr.debug_info.with_unknown_names(), **changes)
+
+
+def tracing_for_a_file() -> bool:
+    return is_called_from(EXPORTER, "jax._src.export.", "jax.experimental.jax2tf.")
+
+
+def local_or_portable(operation: Any, *inputs: Any) -> list[Any]:
+    """`operation.local`, after its `prepare`, on this process's CPU. Anywhere else, `operation.portable`."""
+    return jax.custom_batching.sequential_vmap(functools.partial(_either.bind, operation=operation))(*inputs)
+
+
+def _lower(context: Any, *inputs: Any, operation: Any) -> Any:
+    module = context.module_context
+    if module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",):
+        return mlir.lower_fun(operation.portable)(context, *inputs)
+    operation.prepare()
+    return mlir.lower_fun(operation.local)(context, *inputs)
+
+
+_either = Primitive("kseq_local_or_portable")
+_either.multiple_results = True
+_either.def_impl(lambda *inputs, operation: operation.local(*inputs))
+_either.def_abstract_eval(lambda *inputs, operation: jax.make_jaxpr(operation.local)(*inputs).out_avals)
+mlir.register_lowering(_either, _lower)

@@ -5,13 +5,14 @@ tests/test_private.py checks that each name still exists. A patch holds on one t
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 from keras.src import backend
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.models.functional import Functional
 from keras.src.utils.tracking import DotNotTrackScope
 
@@ -73,6 +74,17 @@ def is_saving_a_file() -> bool:
 def share_of_loss(model: Any, loss: Any) -> Any:
     """Divides a loss among a strategy's replicas."""
     return model._aggregate_additional_loss(loss)
+
+
+def inner_scope(values: Sequence[tuple[Any, Any]]) -> Any:
+    """A `StatelessScope` in which other variables keep the values that the scope around it gives them."""
+    scope, outer = keras.StatelessScope(values, initialize_variables=False), get_stateless_scope()
+    scope.state_mapping = (outer.state_mapping if outer else {}) | scope.state_mapping
+    return scope
+
+
+def is_unseeded_draw(error: Exception) -> bool:
+    return "[JAX RNG]" in str(error)
 
 
 # Graphs of layers.

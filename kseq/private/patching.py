@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import functools
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -59,3 +60,10 @@ def _switch(attribute: Attribute, original: Any) -> Any:
         return original(*args, **kwargs) if replacement is None else replacement(original, *args, **kwargs)
 
     return switch
+
+
+def is_called_from(*modules: str) -> bool:
+    """Whether code of a module whose name starts so is on the stack."""
+    return any(
+        frame.f_globals.get("__name__", "").startswith(modules) for frame, _ in traceback.walk_stack(None)
+    )

@@ -180,3 +180,17 @@ def rewritten(root: Node, replacement: Callable[[Node], Node | None]) -> Node:
         else:
             done[node] = Node(node.op, [done[arg] for arg in node.args], node.width, node.detail)
     return done[root]
+
+
+def listing(program: Program) -> list[Any]:
+    """The program as plain data: its nodes, each with the places of its arguments, then its two ends."""
+    places = {node: place for place, node in enumerate(ancestors([*program.state, *program.new_state]))}
+    lines = [(node.op, [places[arg] for arg in node.args], node.width, node.detail) for node in places]
+    return [lines, *([places[node] for node in end] for end in program)]
+
+
+def from_listing(lines: Sequence[Any], *ends: Sequence[int]) -> Program:
+    made: list[Node] = []
+    for op, args, width, detail in lines:
+        made.append(Node(op, [made[at] for at in args], width, Matrix(*detail) if op == "matmul" else detail))
+    return Program(*(tuple(made[at] for at in end) for end in ends))

@@ -51,6 +51,10 @@ else:  # Keras's `fit` cannot build its metrics under this strategy, with any la
     for batch in strategy.experimental_distribute_dataset(batches):
         run(batch)
 assert shared.layers[1].execution.path == "native"
+if kind == "mirrored":  # The replicas' threads follow the caller's `use_path`.
+    with kseq.use_path("plain"):
+        shared.predict(batches, verbose=0)
+    assert shared.layers[1].execution.path == "plain"
 np.save(
     path,
     [np.concatenate([w.ravel() for w in ws]) for ws in (start, alone.get_weights(), shared.get_weights())],

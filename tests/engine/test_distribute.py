@@ -41,3 +41,11 @@ def test_two_worker_processes_on_loopback(tmp_path):
         cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (first, second)]}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in range(2)]
     run_workers("workers", [{"TF_CONFIG": json.dumps(config)} for config in configs], tmp_path)
+
+
+def test_a_parameter_server_and_a_worker_on_loopback():
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        ports = [str(server.getsockname()[1]) for server in (first, second)]
+    command = [sys.executable, WORKER.with_name("parameter_server.py"), *ports]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -1,6 +1,7 @@
 """The GPU kernel: on the GPU if there is one, and otherwise in an interpreter of its PTX."""
 
 import contextlib
+import functools
 
 import keras
 import numpy as np
@@ -26,6 +27,7 @@ import kseq
 from kseq.engine import device
 from kseq.engine.backend import backend
 from kseq.engine.gpu import passes
+from kseq.engine.kernels import failure_of
 
 ON_JAX = keras.backend.backend() == "jax"
 
@@ -151,3 +153,31 @@ def test_the_loop_takes_what_the_kernel_cannot_and_says_why(layer, constants, re
     layer = layer()
     layer(normal(2, 1, 3), constants=constants)
     assert (layer.execution.path, reason in layer.execution.reason) == ("xla", True)
+
+
+def test_several_cards_are_planned_for_by_the_least_shared_memory():
+    assert device.Gpu.of([(8, 0), (8, 6)]).shared_bytes == device.Gpu((12, 1)).shared_bytes == 99 * 1024
+    assert device.Gpu.of([(9, 0), (8, 7)]).shared_bytes == 163 * 1024
+    assert device.Gpu.of([(9, 0), None]).capability is None
+
+
+def test_the_test_kernel_tells_a_right_launch_from_a_wrong_one(monkeypatch):
+    def failure():
+        return failure_of(functools.partial(passes.add_up, device.Gpu((9, 0))))
+
+    monkeypatch.setattr(backend(), "launch", interpreted)
+    assert failure() == ""
+    monkeypatch.setattr(backend(), "launch", lambda *_: [ops.zeros((1, 1))])
+    assert "wrong sum" in failure()
+
+
+def test_a_gpu_that_cannot_launch_the_test_kernel_takes_the_loop(monkeypatch):
+    """The CPU stands in for it."""
+    gpu, layer, x = backend().gpu, ready(kseq.GRU(3)), normal(2, 3, 3)
+    if not device.assumed.get():
+        pytest.skip("this GPU can launch it")
+    monkeypatch.undo()
+    monkeypatch.setattr(gpu, "target", lambda *_: device.Gpu((9, 0)))
+    with device.assume(None):
+        assert_matches_oracle(layer, x)
+    assert (layer.execution.path, "test kernel failed" in layer.execution.reason) == ("xla", True)

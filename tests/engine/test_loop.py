@@ -1,5 +1,7 @@
 """The XLA loop as it is tuned for a GPU, both directions as one loop, and what dropout and noise do in it."""
 
+import functools
+
 import numpy as np
 import pytest
 from support import (
@@ -15,7 +17,8 @@ from support import (
 )
 
 import kseq
-from kseq.engine import Job, device, pair
+from kseq.engine import device, pair
+from kseq.engine.reading import read
 from kseq.engine.xla import loop
 
 
@@ -59,10 +62,16 @@ def test_both_directions_run_as_one_loop(monkeypatch):
 
 
 def test_directions_whose_steps_differ_are_not_joined():
-    def can_pair(forward, backward):
-        cells = (ready(kseq.RNN(cell)).cell for cell in (forward, backward))
-        return pair.can_pair([Job(cell, reverse=bool(index)) for index, cell in enumerate(cells)])
+    def can_pair(*cells):
+        layers = [ready(kseq.RNN(cell, go_backwards=bool(index))) for index, cell in enumerate(cells)]
+        runs = [layer.prepare(normal(2, 2, 3), None, None, (), False, True) for layer in layers]
+        return pair.can_pair([read(run.job, run.operands) for run in runs], [run.operands for run in runs])
 
+    def scaled(scale):
+        return kseq.GRUCell(4, functools.partial(lambda z, by: z * by[0], by=np.array([scale], "float32")))
+
+    assert can_pair(scaled(2), scaled(2))
+    assert not can_pair(scaled(2), scaled(3))
     assert can_pair(kseq.GRUCell(4, seed=1), kseq.GRUCell(4, seed=2))
     assert not can_pair(kseq.GRUCell(4), kseq.GRUCell(4, "relu"))
     assert not can_pair(kseq.GRUCell(4), kseq.GRUCell(5))

@@ -93,10 +93,10 @@ def test_nan_in_a_valid_step_stays_nan_in_its_row_alone(name):
 def test_new_lengths_and_batch_sizes_compile_nothing():
     layer = sequence_layer(kseq.GRUCell(4))
     layer(normal(2, 2, 3))
-    kernels = len(custom_op._kernels)
+    kernels = set(custom_op.OpCall.table.libraries)
     for size in range(1, 30):
         assert layer(normal(size, 31 - size, 3))[0].shape == (size, 31 - size, 4)
-    assert len(custom_op._kernels) == kernels
+    assert set(custom_op.OpCall.table.libraries) == kernels
 
 
 def test_sizes_that_disagree_only_at_run_time_are_an_error():
@@ -105,13 +105,6 @@ def test_sizes_that_disagree_only_at_run_time_are_an_error():
     call = tf.function(lambda x, state: layer(x, initial_state=[state]), input_signature=signature)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"initial_state.*one batch size"):
         call(normal(5, 2, 3), normal(2, 4))
-
-
-def test_a_changed_attribute_of_a_cell_is_obeyed():
-    layer = sequence_layer(kseq.Zoneout(kseq.GRUCell(4), rate=0.1))
-    layer(normal(2, 5, 3))
-    layer.cell.rate = 0.7
-    assert_matches_oracle(layer, normal(2, 5, 3))
 
 
 def test_threads_repeat_a_run_exactly():

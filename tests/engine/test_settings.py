@@ -168,18 +168,6 @@ def test_a_variable_from_outside_the_cell_gets_its_gradient():
     assert_close(tape.gradient(total, scale), x.sum())
 
 
-@pytest.mark.parametrize(
-    "noise", [lambda: keras.random.normal((1,)), lambda: tf.random.normal((1,)), lambda: np.random.rand()]
-)
-def test_randomness_in_a_step_is_refused(noise):
-    class Noisy(kseq.Cell):
-        def step(self, gate, state):
-            return (state[0] + noise(),)
-
-    with pytest.raises(ValueError, match=r"not pure.*gate\.noise"):
-        kseq.RNN(Noisy(3))(normal(2, 5, 3))
-
-
 def test_a_forward_pass_with_no_backward_pass_leaks_nothing():
     layer, x = ready(kseq.LSTM(64)), tf.constant(normal(16, 400, 3))
 
@@ -206,21 +194,6 @@ def test_a_saved_model_runs_in_a_process_without_kseq(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
     assert_close(np.load(tmp_path / "y.npy"), made.predict(X, verbose=0))
-
-
-def test_a_function_traced_with_the_native_kernel_refuses_to_be_saved(tmp_path):
-    holder = tf.Module()
-    holder.layer = ready(kseq.GRU(4))
-
-    def traced():
-        return tf.function(lambda x: holder.layer(x)).get_concrete_function(tf.TensorSpec([None, None, 3]))
-
-    with pytest.raises(ValueError, match="use_path"):
-        tf.saved_model.save(holder, str(tmp_path / "native"), traced())
-    with kseq.use_path("plain"):
-        tf.saved_model.save(holder, str(tmp_path / "plain"), traced())
-    loaded = tf.saved_model.load(str(tmp_path / "plain"))
-    assert_close(loaded.signatures["serving_default"](tf.constant(X))["output_0"], holder.layer(X))
 
 
 def test_a_ragged_tensor_is_refused_by_name():

@@ -144,3 +144,15 @@ def test_no_size_is_computed_on_the_gpu(uncompiled_step):
     on_device = {"All", "GatherV2", "LowerBound", "Prod", "SelectV2", "UpperBound"}
     sizes = [op for op in uncompiled_step if op.type in on_device and not op.outputs[0].dtype.is_floating]
     assert {tf.DeviceSpec.from_string(operation.device).device_type for operation in sizes} == {"CPU"}
+
+
+def test_a_device_without_xla_takes_the_plain_loop(monkeypatch):
+    def refuse(x):
+        return tf.numpy_function(np.negative, [x], x.dtype)  # XLA cannot compile it.
+
+    assert xla._is_available.__wrapped__(False)
+    monkeypatch.setattr(tf, "negative", refuse)
+    monkeypatch.setattr(xla, "_is_available", xla._is_available.__wrapped__)
+    layer = ready(kseq.GRU(2))
+    assert_matches_oracle(layer, normal(2, 3, 3))
+    assert (layer.execution.path, "XLA is not available" in layer.execution.reason) == ("plain", True)

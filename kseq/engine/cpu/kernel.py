@@ -27,11 +27,11 @@ class CpuKernel:
     def __init__(self, module: ir.Module, plan: CpuPlan, cpu: Cpu, max_threads: int) -> None:
         self.plan, self._cpu, self._max_threads = plan, cpu, max_threads
         tasks, self._names = schedule(plan), [argument.name for argument in plan.arguments]
-        self._space = Workspace(plan, tasks, cpu)
+        self.space = Workspace(plan, tasks, cpu)
 
         def sweep(code: Code, invocation: Invocation) -> None:
-            part = Sweep(code, invocation, plan, tasks, self._space, cpu)
-            code.call(c_function("memset"), part.scratch, 0, self._space.summed)
+            part = Sweep(code, invocation, plan, tasks, self.space, cpu)
+            code.call(c_function("memset"), part.scratch, 0, self.space.summed)
             part.write()
 
         def function(name: str, write: Callable[[Code, Invocation], None]) -> Code:
@@ -42,9 +42,9 @@ class CpuKernel:
 
         # Each stage, with the bytes that it moves if that is all it does.
         self._stages = [
-            (function("pack", self._write_pack), self._space.shared),
+            (function("pack", self._write_pack), self.space.shared),
             (function("sweep", sweep), None),
-            (function("add_up", self._write_add_up), self._space.summed),
+            (function("add_up", self._write_add_up), self.space.summed),
         ]
 
     def threads(self, code: Code, batch: Int, steps: Int) -> Int:
@@ -52,9 +52,6 @@ class CpuKernel:
         by_rows = code.minimum(code.maximum(batch // _ROWS_FOR_A_THREAD, 2), batch)
         by_work = batch * steps * self.plan.cost // _WORK_FOR_A_THREAD
         return code.maximum(code.minimum(code.minimum(by_rows, by_work), self._max_threads), 1)
-
-    def workspace_bytes(self, threads: Int) -> Int:
-        return self._space.shared + threads * self._space.per_thread
 
     def run(self, code: Code, batch: Int, steps: Int, workspace: Int, addresses: Sequence[Int]) -> None:
         named = dict(zip(self._names, addresses, strict=True))
@@ -69,14 +66,14 @@ class CpuKernel:
 
     def _write_pack(self, code: Code, invocation: Invocation) -> None:
         functions = runtime(self._cpu)
-        for matrix, offset in self._space.packed.items():
+        for matrix, offset in self.space.packed.items():
             pack = functions.pack_transposed if matrix.transposed else functions.pack
             source = invocation.addresses[matrix.name], matrix.rows, matrix.columns
             code.call(pack, invocation.workspace + offset, *source, code.args[1], invocation.threads)
 
     def _write_add_up(self, code: Code, invocation: Invocation) -> None:
         """Adds the threads' sums in a fixed order, so that a run repeats exactly."""
-        space, vectors, share = self._space, Vectors(code, self._cpu.lanes), code.args[1]
+        space, vectors, share = self.space, Vectors(code, self._cpu.lanes), code.args[1]
         for name, (offset, stride) in space.sums.items():
             rows, width = space.sum_shapes[name]
             first, last = rows * share // invocation.threads, rows * (share + 1) // invocation.threads

@@ -1,6 +1,5 @@
 """States a pass as the tensors that it takes and gives, and the writes that fill them."""
 
-import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -56,7 +55,6 @@ class CpuPlan(NamedTuple):
         return self.inputs + self.outputs
 
 
-@functools.lru_cache(256)
 def forward(program: Program, form: Form, save: bool) -> CpuPlan:
     history = differentiate(program).saved if save else ()
     results = _results(program, form)
@@ -83,7 +81,6 @@ def forward(program: Program, form: Form, save: bool) -> CpuPlan:
     )
 
 
-@functools.lru_cache(256)
 def backward(program: Program, form: Form, wanted: Collection[str]) -> CpuPlan:
     # The history is enough for any choice of wanted gradients, so that one forward pass serves them all.
     gradient, history = differentiate(program, wanted), differentiate(program).saved
@@ -158,3 +155,19 @@ def _cost(program: Program) -> int:
     return sum(
         node.width * (node.args[0].width if node.op == "matmul" else nodes.effort(node)) for node in every
     )
+
+
+class Recipe(NamedTuple):
+    """All that a kernel is made from. One for a backward pass names the `wanted` gradients."""
+
+    program: Program
+    form: Form
+    save: bool
+    wanted: Sequence[str] | None = None
+
+    def plan(self) -> CpuPlan:
+        return (
+            forward(self.program, self.form, self.save)
+            if self.wanted is None
+            else backward(self.program, self.form, self.wanted)
+        )

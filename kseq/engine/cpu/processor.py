@@ -47,7 +47,7 @@ def _cpu(level: str) -> Cpu:
 
 
 class Library:
-    """A compiled module. Its machine code lives as long as this object."""
+    """A compiled module. Its machine code lives until it is closed."""
 
     def __init__(self, module: ir.Module, cpu: Cpu) -> None:
         with _lock:
@@ -55,7 +55,8 @@ class Library:
             machine = llvm.Target.from_triple(triple).create_target_machine(
                 cpu.name, cpu.features, 2, jit=True
             )
-            parsed = llvm.parse_assembly(str(module))
+            self._context = llvm.create_context()  # The global one would keep every constant for ever.
+            parsed = llvm.parse_assembly(str(module), self._context)
             parsed.triple, parsed.data_layout = triple, str(machine.target_data)
             parsed.verify()
             # The code is vectorised and tiled as written, so it needs only a few passes.
@@ -66,6 +67,11 @@ class Library:
             passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
             self._engine: Any = llvm.create_mcjit_compiler(parsed, machine)
             self._engine.finalize_object()
+
+    def close(self) -> None:
+        with _lock:
+            self._engine.close()
+            self._context.close()
 
     def address(self, name: str) -> int:
         return self._engine.get_function_address(name)

@@ -1,6 +1,7 @@
 """Vectors of floats: memory access, and each element-wise operation of a program.
 
-Only the fusing of a product and a sum is allowed to change a result, so NaN and infinity behave as usual.
+LLVM may change no result, and only `multiply_add` fuses. So NaN and infinity behave as usual, and a node has
+the same bits in every loop that computes it, as it must to be compared with its own maximum.
 """
 
 import ctypes
@@ -81,9 +82,9 @@ class Vectors:
     # Arithmetic.
 
     def apply(self, op: str, *args: Any) -> Vector:
-        args = tuple(self.constant(arg) if isinstance(arg, int | float) else arg for arg in args)
+        args = tuple(map(self._vector, args))
         if op in _INSTRUCTIONS:
-            return getattr(self.builder, _INSTRUCTIONS[op])(*args, flags=["contract"])
+            return getattr(self.builder, _INSTRUCTIONS[op])(*args)
         if op in _COMPARISONS:
             return self._where(_COMPARISONS[op], args[0], args[1], self.constant(1), self.constant(0))
         if op in _LIBRARY:
@@ -95,7 +96,7 @@ class Vectors:
         return getattr(self, f"_{op}")(*args)
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Vector:
-        return self.apply("add", self.apply("multiply", a, b), c)
+        return self._intrinsic("fmuladd", self.type, *map(self._vector, (a, b, c)))
 
     def across(self, op: str, value: Vector) -> Vector:
         """All lanes combined with `op`, in every lane."""
@@ -104,6 +105,9 @@ class Vectors:
                 op, value, self.shuffle(value, value, [i ^ (1 << bit) for i in range(self.lanes)])
             )
         return value
+
+    def _vector(self, value: Any) -> Vector:
+        return self.constant(value) if isinstance(value, int | float) else value
 
     def _larger(self, a: Vector, b: Vector) -> Vector:
         return self._intrinsic("maximum", self.type, a, b)

@@ -1,7 +1,7 @@
 """Where everything that a kernel touches lies. Offsets and strides are in bytes."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kseq.engine.cpu.code import FLOAT, LINE, WORD, ceil_divide
 from kseq.engine.cpu.plan import CpuPlan
@@ -43,6 +43,9 @@ class Workspace:
         self.rows, self.positions, self.starts = (
             self._reserve(1, (CHUNK + 1) * WORD // FLOAT).offset for _ in range(3)
         )
+
+    def size(self, threads: Any) -> Any:
+        return self.shared + threads * self.per_thread
 
     def _reserve(self, rows: int, width: int) -> Extent:
         # Rows an odd number of cache lines apart do not compete for the same cache sets.

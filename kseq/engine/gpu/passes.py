@@ -13,7 +13,7 @@ from kseq.engine.gpu import plan as plans
 from kseq.engine.gpu.kernel import generate
 from kseq.engine.gpu.plan import INPUT_KERNEL, PROJECTED, VALID, GpuPlan
 from kseq.engine.job import Operands, Result, dropped
-from kseq.engine.kernels import Form, KernelPasses, Tensors
+from kseq.engine.kernels import ADDING, Form, KernelPasses, Tensors
 from kseq.program import Unsupported
 
 # A block takes every so many rows. XLA needs the number before the batch size may be known.
@@ -46,7 +46,9 @@ class GpuPasses(KernelPasses):
 
     def forward(self, operands: Operands, save: bool, steps: Tensor | None = None) -> tuple[Result, Any]:
         operands, more, form = self._prepared(operands, steps)
-        outputs = self._launch(plans.forward(self.program, form, save), self.inputs(operands) | more)
+        outputs = _launch(
+            plans.forward(self.program, form, save), self.inputs(operands) | more, self.gpu, self.paired
+        )
         state, written = outputs[: len(operands.state)], outputs[len(operands.state) :]
         return Result(written.pop(0) if form.sequences else None, tuple(state)), written
 
@@ -58,7 +60,7 @@ class GpuPasses(KernelPasses):
         def kernel(tensors: Tensors, names: frozenset[str]) -> Tensors:
             names |= {PROJECTED} if wanted.x or wanted.weights.kernel else set()
             backward = plans.backward(self.program, form, names)
-            outputs = iter(self._launch(backward.plan, tensors | more))
+            outputs = iter(_launch(backward.plan, tensors | more, self.gpu, self.paired))
             found = {state.detail: next(outputs) for state in self.program.state}
 
             def add(name: str, part: Tensor) -> None:
@@ -99,15 +101,6 @@ class GpuPasses(KernelPasses):
         more = {PROJECTED: projected, VALID: map_tensors(lambda mask: ops.cast(mask, "float32"), valid)}
         return operands, more, self.form(masked=valid is not None)
 
-    def _launch(self, plan: GpuPlan, tensors: Tensors) -> list[Tensor]:
-        kernel, directions, x = generate(plan, self.gpu), 1 + self.paired, tensors["x"]
-        inputs = [tensors[i] if isinstance(i, str) else i.pack(tensors[i.matrix.name]) for i in kernel.inputs]
-        rows, steps = ops.shape(x)[:2]
-        sizes = ops.cast(ops.stack([rows // directions, steps]), "int32")
-        blocks = min(rows // directions, _MOST_BLOCKS) if isinstance(rows, int) else _BLOCKS_FOR_ANY_BATCH
-        widths = [carry.leaf.width for carry in plan.carries], [write.width for write in plan.writes]
-        return list(backend().launch(kernel.call_config(blocks, directions), [sizes, *inputs], x, *widths))
-
     def _flat(self, tensor: Tensor) -> Tensor:
         return ops.reshape(tensor, (*[2] * self.paired, -1, tensor.shape[-1]))
 
@@ -118,3 +111,18 @@ class GpuPasses(KernelPasses):
     def _outer(self, operand: Tensor, gradient: Tensor) -> Tensor:
         rows = ops.swapaxes(self._flat(operand), -1, -2)
         return products.matmul(rows, self._flat(gradient), self.step.job.cell.compute_dtype)
+
+
+def add_up(gpu: Gpu, x: Tensor, state: Tensor) -> list[Tensor]:
+    """The test kernel."""
+    return _launch(plans.forward(*ADDING, False), {"x": x, "state/0": state}, gpu, paired=False)
+
+
+def _launch(plan: GpuPlan, tensors: Tensors, gpu: Gpu, paired: bool) -> list[Tensor]:
+    kernel, directions, x = generate(plan, gpu), 1 + paired, tensors["x"]
+    inputs = [tensors[i] if isinstance(i, str) else i.pack(tensors[i.matrix.name]) for i in kernel.inputs]
+    rows, steps = ops.shape(x)[:2]
+    sizes = ops.cast(ops.stack([rows // directions, steps]), "int32")
+    blocks = min(rows // directions, _MOST_BLOCKS) if isinstance(rows, int) else _BLOCKS_FOR_ANY_BATCH
+    widths = [carry.leaf.width for carry in plan.carries], [write.width for write in plan.writes]
+    return list(backend().launch(kernel.call_config(blocks, directions), [sizes, *inputs], x, *widths))

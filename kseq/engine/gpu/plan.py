@@ -42,7 +42,7 @@ class Backward(NamedTuple):
     outers: tuple[tuple[str, int, int], ...]
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(64)
 def forward(program: Program, form: Form, save: bool) -> GpuPlan:
     program = _prepared(program, form)
     starts = [nodes.leaf("row", state.detail, state.width) for state in program.state]
@@ -53,7 +53,7 @@ def forward(program: Program, form: Form, save: bool) -> GpuPlan:
     )
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(64)
 def backward(program: Program, form: Form, wanted: Collection[str] | None) -> Backward:
     program = _prepared(program, form)
     gradient, history = differentiate(program, wanted), _history(program)

@@ -9,15 +9,16 @@ from collections.abc import Iterator, Sequence
 Register = str | int | float  # Its name, or a literal that stands in its place
 
 _TYPES = {"f": "f32", "r": "b32", "d": "b64", "p": "pred"}
+# With a rounding mode, the assembler fuses none of these, so a node has the same bits in both passes.
 _INSTRUCTIONS = {
-    "add": "add.f32",
-    "subtract": "sub.f32",
-    "multiply": "mul.f32",
+    "add": "add.rn.f32",
+    "subtract": "sub.rn.f32",
+    "multiply": "mul.rn.f32",
     "divide": "div.full.f32",
     "negate": "neg.f32",
     "sqrt": "sqrt.approx.f32",
     "floor": "cvt.rmi.f32.f32",
-    "sum": "add.f32",
+    "sum": "add.rn.f32",
     "largest": "max.f32",
 }
 _COMPARISONS = {"less": "lt", "less_equal": "le", "equal": "eq"}

@@ -1,5 +1,6 @@
 """JAX as a `Backend`."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,42 +10,49 @@ import keras
 from jax import lax
 
 from kseq.base.trees import Tensor
+from kseq.engine import device
 from kseq.engine.backend import Pull, Site
-from kseq.engine.jax import custom_call, differentiable, gpu, translate
-from kseq.engine.job import Operands, Result
-from kseq.engine.passes import Passes
+from kseq.engine.jax import custom_call, differentiable, gpu
+from kseq.engine.jax import trace as tracing
+from kseq.engine.job import Job, Operands, Result
+from kseq.engine.passes import Ordinary, Passes
 from kseq.engine.recompute import Recomputed
 from kseq.engine.step import TracedStep
+from kseq.private.jax import tracing_for_a_file
 
 eagerly = jax.ensure_compile_time_eval
 barrier = lax.optimization_barrier
-launch, call_cpu_kernel, trace_step = gpu.launch, custom_call.call, translate.trace_step
+launch, cpu_kernel, trace, logger = gpu.launch, custom_call.FfiCall, tracing.trace, tracing.logger
 
 
-def site(x: Tensor) -> Site:
-    if any(map(jax.export.is_symbolic_dim, x.shape)):
+def site(tensors: Sequence[Tensor]) -> Site:
+    if any(map(jax.export.is_symbolic_dim, tensors[0].shape)):
         return Site(only_plain="an exported graph must take any size")
     spread = "the model is distributed over devices" if keras.distribution.distribution() else ""
-    if target := gpu.target(x):
-        return Site(target, no_gpu_kernel=spread, joins_directions=True)
+    if target := gpu.target(tensors[0]):
+        spread = spread or ("an exported graph must run anywhere" if tracing_for_a_file() else "")
+        failure = spread or ("" if device.assumed.get() else gpu.launch_failure(target))
+        return Site(target, no_gpu_kernel=failure, joins_directions=True)
     if jax.default_backend() != "cpu":
         return Site(no_cpu_kernel="the layer may run on an accelerator")
-    return Site(
-        no_cpu_kernel=spread or ("" if custom_call.available() else "the native kernel needs POSIX threads")
-    )
+    return Site(no_cpu_kernel=spread or custom_call.obstacle())
 
 
-def xla_refusal(step: TracedStep, operands: Operands) -> str:
+def xla_refusal(job: Job, operands: Operands) -> str:
     return ""  # Every path is compiled for each shape.
 
 
-def run(
-    step: TracedStep, passes: Passes, operands: Operands, ordinary: Callable[[Operands], Result]
-) -> Result:
+def run(step: TracedStep, passes: Passes, operands: Operands, ordinary: Ordinary) -> Result:
     if passes not in step.compiled:
         whole = Recomputed(passes, step.job) if step.job.recompute else passes
-        step.compiled[passes] = jax.jit(lambda given: differentiable.run(whole, given, ordinary))
-    return step.compiled[passes](operands)
+        # JAX keeps a trace while its function lives, so a trace that led back to the step would never go.
+        weak = weakref.proxy(whole), weakref.proxy(ordinary)
+        step.compiled[passes] = (
+            jax.jit(lambda given: differentiable.run(weak[0], given, lambda o: weak[1](o))),
+            whole,
+            ordinary,
+        )
+    return step.compiled[passes][0](operands)
 
 
 def require_batch(x: Tensor, size: int, message: str) -> Tensor:

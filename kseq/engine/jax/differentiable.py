@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from kseq.base.interrupts import uninterrupted
 from kseq.base.trees import Tensor, at_tensors, tensors_of, with_tensors
 from kseq.engine.job import Operands, Result
-from kseq.engine.passes import Passes, differentiable_operands
+from kseq.engine.passes import Ordinary, Passes, differentiable_operands
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["tensors", "saved"], meta_fields=["wanted"])
@@ -22,7 +22,7 @@ class _Residuals:
     wanted: tuple[bool, ...]
 
 
-def run(passes: Passes, operands: Operands, ordinary: Callable[[Operands], Result]) -> Result:
+def run(passes: Passes, operands: Operands, ordinary: Ordinary) -> Result:
     """`ordinary` is the same computation in ordinary operations. It gives the passes' own derivatives."""
     possible = tensors_of(differentiable_operands(operands))
     blank = with_tensors(operands, possible)
@@ -40,12 +40,14 @@ def run(passes: Passes, operands: Operands, ordinary: Callable[[Operands], Resul
     def call(tensors: list[Tensor]) -> Result:
         return passes.forward(with_tensors(blank, tensors), save=False)[0]
 
+    @uninterrupted()
     def forward(primals: list[Any]) -> tuple[Result, _Residuals]:
         tensors = [primal.value for primal in primals]
         wanted = tuple(can and primal.perturbed for can, primal in zip(possible, primals, strict=True))
         result, saved = saving(with_tensors(blank, tensors))
         return result, _Residuals(tensors, saved, wanted)
 
+    @uninterrupted()
     def backward(kept: _Residuals, d_result: Result) -> tuple[list[Tensor | None]]:
         def chosen(found: Operands) -> list[Tensor | None]:
             return [

@@ -1,5 +1,6 @@
 """JAX's side of the GPU kernel."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -8,6 +9,8 @@ from kseq.base.trees import Tensor
 from kseq.engine import device
 from kseq.engine.device import Gpu
 from kseq.engine.gpu.kernel import CALL_TARGET
+from kseq.engine.gpu.passes import add_up
+from kseq.engine.kernels import failure_of
 from kseq.private.jax import Tracer
 
 
@@ -21,8 +24,15 @@ def target(x: Tensor) -> Gpu | None:
         return None
     if "cuda" not in chosen.client.platform_version.lower():
         return Gpu(None)
-    major, minor = chosen.compute_capability.split(".")
-    return Gpu((int(major), int(minor)))
+    return Gpu.of(
+        [tuple(map(int, each.compute_capability.split("."))) for each in chosen.client.local_devices()]
+    )
+
+
+@functools.cache
+def launch_failure(gpu: Gpu) -> str:
+    """Why kernels cannot be launched, if they cannot: the custom call is no public promise of XLA's."""
+    return failure_of(jax.jit(functools.partial(add_up, gpu)))
 
 
 def launch(

@@ -1,4 +1,4 @@
-"""Traces a cell's step with JAX, and translates the jaxpr into a program."""
+"""Translates the jaxpr of a step into a program."""
 
 import functools
 import math
@@ -6,59 +6,45 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import numpy as jnp
 
-from kseq.base.trees import Tensor, tensors_of, with_tensors
-from kseq.engine.job import Job, Operands
-from kseq.engine.step import TracedStep, Translator, isolated_step, step_shapes
-from kseq.private.jax import Literal, Tracer, eval_jaxpr, own_function_name, part_of
+from kseq.base.trees import Tensor, with_tensors
+from kseq.engine.step import StepInputs, Translator
+from kseq.private.jax import Literal, eval_jaxpr, own_function_name, part_of
 from kseq.program import Node, Unsupported, nodes
 from kseq.program.operations import BY_ELEMENT, BY_ROW, power, where
 
-_ROWS = 65_521  # A batch size that no width will equal, so that it marks the values with a row each.
+ROWS = 65_521  # A batch size that no width will equal, so that it marks the values with a row each.
 # JAX's own functions that have a derivative rule. Any other rule must be obeyed, so is not translated.
-_WITH_A_RULE = "relu", "relu6", "logaddexp"
+WITH_A_RULE = "relu", "relu6", "logaddexp"
 
 
-def trace_step(job: Job, operands: Operands) -> TracedStep:
-    def spec(shape: Sequence[int | None], dtype: Any) -> Any:
-        return jax.ShapeDtypeStruct([_ROWS if size is None else size for size in shape], dtype)
-
-    specs = step_shapes(job, operands, spec)
-    with jax.disable_jit():  # JAX's compound functions are then spelled out.
-        closed, results = jax.make_jaxpr(
-            lambda tensors: isolated_step(job, with_tensors(specs, tensors)), return_shape=True
-        )(tensors_of(specs))
-    if any(isinstance(value, Tracer) for value in closed.consts):
-        return TracedStep(job, "`step` reads a traced value that is not the cell's own")
-    fingerprint = hash((str(closed.jaxpr), *(np.asarray(value).tobytes() for value in closed.consts)))
-    key = job, jax.tree.structure(operands)
-    if job.cell.compiled.get(key, [None])[0] != fingerprint:
-        given, results = with_tensors(specs, closed.jaxpr.invars), with_tensors(results, closed.jaxpr.outvars)
-        translator = _JaxprTranslator(closed, tensors_of((given.recurrent_bias, given.own_weights)))
-        job.cell.compiled[key] = fingerprint, translator.translate(job, operands, given, results)
-    return job.cell.compiled[key][1]
-
-
-class _JaxprTranslator(Translator):
-    def __init__(self, closed: Any, weights: Sequence[Any]) -> None:
-        super().__init__()
-        self._closed, self._weights, jaxpr = closed, weights, closed.jaxpr
+class JaxprTranslator(Translator):
+    def __init__(self, closed: Any, specs: StepInputs, results: Any, reads_size: bool) -> None:
+        self._closed, self._reads_size, jaxpr = closed, reads_size, closed.jaxpr
+        super().__init__(with_tensors(specs, jaxpr.invars), with_tensors(results, jaxpr.outvars))
         self._equations = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
-        self.of_rows = {variable for variable in jaxpr.invars if _ROWS in variable.aval.shape}
+        self.of_rows = {variable for variable in jaxpr.invars if _has_batch(variable)}
         for variable, equation in self._equations.items():
-            if _ROWS in variable.aval.shape or any(map(self._has_rows, equation.invars)):
+            if _has_batch(variable) or any(map(self._has_rows, equation.invars)):
                 self.of_rows.add(variable)
+
+    def mixes_rows(self) -> bool:
+        equations = self._closed.jaxpr.eqns
+        return any(any(map(_has_batch, e.invars)) and not any(map(_has_batch, e.outvars)) for e in equations)
 
     def evaluator(self, keys: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
         equations = [e for e in self._closed.jaxpr.eqns if self.of_rows.isdisjoint(e.outvars)]
-        shared = part_of(self._closed.jaxpr, invars=self._weights, outvars=keys, eqns=equations)
+        shared = part_of(self._closed.jaxpr, invars=self.weights, outvars=keys, eqns=equations)
         return functools.partial(eval_jaxpr, shared, self._closed.consts)
 
     def node(self, variable: Any) -> Node:
-        if isinstance(variable, Literal) and not variable.aval.shape:
-            return nodes.number(float(variable.val))
+        if self._reads_size:
+            raise Unsupported("`step` computes with the size of the batch")
+        if isinstance(variable, Literal):
+            if variable.aval.shape:
+                raise Unsupported("`step` holds an array as a literal")
+            return self.number(float(variable.val))
         if not self._has_rows(variable):
             return self.parameter(variable, variable.aval.shape)
         if variable not in self.known:
@@ -80,7 +66,7 @@ class _JaxprTranslator(Translator):
         args = [self.node(value) for value in inputs]
         if kind == "round" and options["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
             kind = "round_to_even"
-        if kind == "custom_jvp_call" and own_function_name(equation) in _WITH_A_RULE:
+        if kind == "custom_jvp_call" and own_function_name(equation) in WITH_A_RULE:
             kind = own_function_name(equation)
         if kind in BY_ELEMENT:
             return BY_ELEMENT[kind](*args)
@@ -101,8 +87,12 @@ class _JaxprTranslator(Translator):
         raise Unsupported(f"`step` uses the operation {kind}")
 
 
+def _has_batch(variable: Any) -> bool:
+    return ROWS in variable.aval.shape
+
+
 def _row_width(variable: Any) -> int:
     shape = variable.aval.shape
-    if len(shape) not in (1, 2) or shape[0] != _ROWS or {0, _ROWS} & set(shape[1:]):
+    if len(shape) not in (1, 2) or shape[0] != ROWS or {0, ROWS} & set(shape[1:]):
         raise Unsupported("`step` makes a tensor that is not of shape (batch, width)")
     return math.prod(shape[1:])

@@ -7,43 +7,52 @@ from typing import Any
 import tensorflow as tf
 
 from kseq.base.trees import Tensor, map_tensors, tensors_of, with_tensors
+from kseq.engine import device, plain
 from kseq.engine.backend import Pull, Site
 from kseq.engine.cpu.passes import CpuPasses
 from kseq.engine.job import Operands, Result
-from kseq.engine.passes import Passes
+from kseq.engine.passes import Ordinary, Passes
 from kseq.engine.recompute import Recomputed
 from kseq.engine.step import TracedStep
-from kseq.engine.tensorflow import custom_op, differentiable, gpu, translate, xla
+from kseq.engine.tensorflow import custom_op, differentiable, gpu, xla
+from kseq.engine.tensorflow import trace as tracing
 from kseq.private.tensorflow import (
     dynamic_update_slice,
     flat_call,
+    has_tangent,
     inside_xla,
+    on_replica_thread,
     optimization_barrier,
+    own_tape,
     tracing_for_a_file,
 )
 
-eagerly, launch, call_cpu_kernel = tf.init_scope, gpu.launch, custom_op.call
-trace_step, xla_refusal = translate.trace_step, xla.refusal
+eagerly, launch, cpu_kernel = tf.init_scope, gpu.launch, custom_op.OpCall
+trace, logger, xla_refusal = tracing.trace, tracing.logger, xla.refusal
 
 
-def site(x: Tensor) -> Site:
+def site(tensors: Sequence[Tensor]) -> Site:
     if tracing_for_a_file():
         return Site(only_plain="an exported graph must run without kseq")
-    if target := gpu.target():
-        return Site(target, no_gpu_kernel=gpu.launch_failure(target), joins_directions=inside_xla())
+    if has_tangent(tensors):
+        return Site(only_plain="a forward-mode derivative is being taken")
+    devices, target = tf.config.list_logical_devices(), gpu.target()
+    site = Site(target, joins_directions=inside_xla(), on_replica_thread=on_replica_thread())
+    # Under this strategy each worker traces for itself. In any other cluster, one process sends its graphs.
+    own_graphs = isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
+    if len({each.name.partition("/device:")[0] for each in devices}) > 1 and not own_graphs:
+        remote = "the graph may run in another process"
+        return site._replace(no_cpu_kernel=remote, no_gpu_kernel=remote)
+    if target:
+        return site if device.assumed.get() else site._replace(no_gpu_kernel=gpu.launch_failure(target))
     if inside_xla():
-        return Site(no_cpu_kernel="the model is compiled with XLA", joins_directions=True)
-    if (
-        any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
-        and not gpu.pinned_to_cpu()
-    ):
-        return Site(no_cpu_kernel="the layer runs on an accelerator")
-    return Site(no_cpu_kernel="" if custom_op.available() else "this build of TensorFlow takes no plug-ins")
+        return site._replace(no_cpu_kernel="the model is compiled with XLA")
+    if any(each.device_type != "CPU" for each in devices) and not gpu.pinned_to_cpu():
+        return site._replace(no_cpu_kernel="the layer runs on an accelerator")
+    return site._replace(no_cpu_kernel=custom_op.obstacle())
 
 
-def run(
-    step: TracedStep, passes: Passes, operands: Operands, ordinary: Callable[[Operands], Result]
-) -> Result:
+def run(step: TracedStep, passes: Passes, operands: Operands, ordinary: Ordinary) -> Result:
     operands = map_tensors(tf.convert_to_tensor, operands)  # Reads any variables.
     passes = passes if isinstance(passes, CpuPasses) else xla.compiled(step, passes)
     return differentiable.run(
@@ -75,7 +84,9 @@ def scan(step: Any, carry: Any, frames: Any, reverse: bool) -> tuple[Any, Any]:
     length = sequences[0].shape[0] if sequences[0].shape[0] is not None else tf.shape(sequences[0])[0]
     blank = map_tensors(lambda value: tf.zeros(tf.shape(value)[1:], value.dtype), frames)
     blank = map_tensors(lambda zeros, value: tf.ensure_shape(zeros, value.shape[1:]), blank, frames)
-    kept = step(carry, blank)[1]  # For its structure and shapes. A graph prunes the work.
+    _, kept = probed = step(carry, blank)  # For its structure and shapes. A graph prunes the work.
+    if isinstance(length, int) and length and has_tangent(tensors_of((sequences, probed))):
+        return plain.unrolled(step, carry, frames, reverse)  # TensorFlow has no forward mode for its loops.
     arrays = [tf.TensorArray(value.dtype, length, element_shape=value.shape) for value in tensors_of(kept)]
     # The gradient of an indexed read would be as large as the whole sequence, at every step.
     readers = [tf.TensorArray(s.dtype, length, element_shape=s.shape[1:]).unstack(s).read for s in sequences]
@@ -106,7 +117,7 @@ def _stacked(array: tf.TensorArray, length: Tensor, like: Tensor) -> Tensor:
 
 def vjp(function: Callable[..., Any], *primals: Any) -> tuple[Any, Pull]:
     primals = map_tensors(tf.identity, primals)  # One tensor may fill two places.
-    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+    with own_tape(persistent=True) as tape:
         tape.watch(tensors_of(primals))
         outputs = function(*primals)
         targets = [tf.identity(output) for output in tensors_of(outputs)]

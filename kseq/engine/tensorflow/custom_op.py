@@ -1,13 +1,12 @@
 """Makes a generated kernel a TensorFlow operation, through the C API for plug-ins.
 
-TensorFlow then calls machine code with its own tensors: nothing is copied, and Python is not involved.
+TensorFlow then calls machine code with its own tensors: nothing is copied, and Python only compiles.
 """
 
 import ctypes
 import functools
 import math
 import os
-import secrets
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,54 +16,68 @@ import tensorflow as tf
 from llvmlite import ir
 
 from kseq.base.trees import Tensor
-from kseq.engine.cpu import processor
+from kseq.engine.cpu import portable, processor
 from kseq.engine.cpu.code import FLOAT, I32, Code, Int, Number, c_function
 from kseq.engine.cpu.kernel import CpuKernel
-from kseq.engine.cpu.plan import CpuPlan
-from kseq.private.tensorflow import run_eagerly
+from kseq.engine.cpu.plan import Recipe
+from kseq.engine.cpu.table import FAILURE, CpuCall, KernelTable
+from kseq.engine.kernels import ADDING, failure_of
+from kseq.private.tensorflow import graph_nodes, rewrite_serialized_graphs, run_eagerly
 
 _NAME = "KseqKernel"
 _INVALID_ARGUMENT = 3
 _FRAMEWORK = sorted(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework*"))
 
-# An operation names its kernel by a random key, so a graph from another process finds none, not a wrong one.
-_kernels: dict[int, "_Entry"] = {}
-_numbers: dict[tuple[CpuPlan, processor.Cpu, int], int] = {}
-_lock = threading.Lock()
+_registering = threading.Lock()
 
 
-def available() -> bool:
-    return bool(_FRAMEWORK)
+@functools.cache
+def obstacle() -> str:
+    """Registers the operation, and says why it cannot run, if it cannot."""
+    if not _FRAMEWORK:
+        return "this build of TensorFlow takes no plug-ins"
+    with _registering:
+        return _register() or failure_of(lambda *given: OpCall(Recipe(*ADDING, False))(given))
 
 
-def call(plan: CpuPlan, inputs: Sequence[Tensor]) -> list[Tensor]:
-    key = plan, processor.current(), _threads()
-    with _lock:
-        _register()
-        if key not in _numbers:
-            _numbers[key] = secrets.randbits(62)
-            _kernels[_numbers[key]] = _Entry(*key)
-    number, count = _numbers[key], len(plan.outputs) + 1  # The last output is the workspace.
-    types = [tensor.dtype.as_datatype_enum for tensor in inputs]
-    if tf.executing_eagerly():
-        return run_eagerly(_NAME, inputs, count, ("T", types, "N", count, "kernel", number))[:-1]
-    if hasattr(graph := tf.compat.v1.get_default_graph(), "mark_as_unsaveable"):
-        graph.mark_as_unsaveable(
-            "This function was traced with kseq's native kernel, which exists only in this process. "
-            'Use `model.export(path)`, or trace it within `with kseq.use_path("plain"):`.'
+class OpCall(CpuCall):
+    table = KernelTable(lambda code, kernel: _write_entry(code, kernel))
+
+    def __init__(self, recipe: Recipe) -> None:
+        allowed = tf.config.threading.get_intra_op_parallelism_threads()
+        super().__init__(
+            recipe, allowed or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or processor.usable_cores()
         )
-    values = {"T": {"list": {"type": types}}, "N": {"i": count}, "kernel": {"i": number}}
-    attributes = {name: tf.compat.v1.AttrValue(**value) for name, value in values.items()}
-    outputs = graph.create_op(_NAME, list(inputs), attrs=attributes).outputs[:-1]
-    batch, steps = inputs[0].shape[:2]
-    for output, argument in zip(outputs, plan.outputs, strict=True):
-        output.set_shape(argument.full_shape(batch, steps))
-    return outputs
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        types = [tensor.dtype.as_datatype_enum for tensor in inputs]
+        count = len(self.plan.outputs) + 1  # The last output is the workspace.
+        if tf.executing_eagerly():
+            return run_eagerly(_NAME, inputs, count, ("Tin", types, "N", count, "kernel", self.key))[:-1]
+        values: Any = {"Tin": {"list": {"type": types}}, "N": {"i": count}, "kernel": {"i": self.key}}
+        attributes = {name: tf.compat.v1.AttrValue(**value) for name, value in values.items()}
+        outputs = (
+            tf.compat.v1.get_default_graph().create_op(_NAME, list(inputs), attrs=attributes).outputs[:-1]
+        )
+        for output, argument in zip(outputs, self.plan.outputs, strict=True):
+            output.set_shape(argument.full_shape(*inputs[0].shape[:2]))
+        return outputs
 
 
-def _threads() -> int:
-    allowed = tf.config.threading.get_intra_op_parallelism_threads()
-    return allowed or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or processor.usable_cores()
+def _make_portable(definition: Any) -> None:
+    """In a graph that is being frozen or saved, turns each kernel into a call of ordinary operations."""
+    for node in [node for node in graph_nodes(definition) if node.op == _NAME]:
+        recipe = OpCall.table.recipe(node.attr.pop("kernel").i)[0]
+        specs = [
+            tf.TensorSpec(a.full_shape(None, None), "bool" if a.kind == "mask" else "float32")
+            for a in recipe.plan().inputs
+        ]
+        twin = tf.function(lambda *given, r=recipe: [*portable.run(r, *given), tf.zeros(0)], autograph=False)
+        with tf.init_scope():
+            twin = twin.get_concrete_function(*specs)
+        definition.library.function.extend([twin.function_def, *twin.graph.as_graph_def().library.function])
+        node.op, node.attr["f"].func.name = "PartitionedCall", twin.name
+        node.attr["Tout"].list.type.extend([tf.float32.as_datatype_enum] * node.attr.pop("N").i)
 
 
 def _api(name: str) -> int:
@@ -76,68 +89,58 @@ def _framework() -> ctypes.CDLL:
     return ctypes.CDLL(str(_FRAMEWORK[0]))
 
 
-def _invoke(name: str, *args: Any) -> int:
+def _invoke(name: str, *args: Any, result: Any = ctypes.c_void_p) -> Any:
     """Calls a function of the C API whose arguments are all pointers."""
-    return ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * len(args))(_api(name))(*args)
-
-
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-def _create(construction: int) -> int | None:
-    """Compiles a kernel when TensorFlow first needs it, so that one which a graph prunes costs nothing."""
-    status, number = _invoke("NewStatus"), ctypes.c_int64(-1)
-    try:
-        _invoke("OpKernelConstruction_GetAttrInt64", construction, b"kernel", ctypes.byref(number), status)
-        return _kernels[number.value].address
-    except BaseException as error:  # Nothing may unwind into TensorFlow.
-        _invoke(
-            "SetStatus", status, _INVALID_ARGUMENT, f"kseq could not compile its kernel: {error!r}".encode()
-        )
-        _invoke("OpKernelConstruction_Failure", construction, status)
-        return None
-    finally:
-        _invoke("DeleteStatus", status)
+    return ctypes.CFUNCTYPE(result, *[ctypes.c_void_p] * len(args))(_api(name))(*args)
 
 
 @functools.cache
-def _register() -> processor.Library:
+def _hooks() -> processor.Library:
     module = ir.Module()
-    compute = Code(module, "compute", 2)  # TensorFlow passes back what `_create` returned: the entry point.
-    compute.finish(compute.call(*compute.args))
-    library = processor.Library(module, processor.current())
+    create, compute = Code(module, "create", 1), Code(module, "compute", 2)
+    status, key = create.call(_api("NewStatus")), create.array(1)
+    key[0] = 0
+    create.call(
+        _api("OpKernelConstruction_GetAttrInt64"), *create.args, create.text("kernel"), key.address, status
+    )
+    create.call(_api("DeleteStatus"), status)
+    create.finish(key[0])  # TensorFlow passes it back to `compute`.
 
+    def fail() -> Number:
+        status = compute.call(_api("NewStatus"))
+        compute.call(_api("SetStatus"), status, _INVALID_ARGUMENT, compute.text(FAILURE))
+        compute.call(_api("OpKernelContext_Failure"), compute.args[1], status)
+        return compute.call(_api("DeleteStatus"), status)
+
+    OpCall.table.write_call(compute, compute.args[0], compute.args[1], fail)
+    return processor.Library(module, processor.current())
+
+
+@functools.cache
+def _register() -> str:
+    """Its arguments have the names of a `PartitionedCall`'s, so that one can take its place."""
+    create, compute = map(_hooks().address, ("create", "compute"))
     status, definition = _invoke("NewStatus"), _invoke("NewOpDefinitionBuilder", _NAME.encode())
-    for attribute in b"T: list(type)", b"N: int", b"kernel: int":
+    for attribute in b"Tin: list(type)", b"N: int", b"kernel: int":
         _invoke("OpDefinitionBuilderAddAttr", definition, attribute)
-    _invoke("OpDefinitionBuilderAddInput", definition, b"inputs: T")
-    _invoke("OpDefinitionBuilderAddOutput", definition, b"outputs: N * float")
+    _invoke("OpDefinitionBuilderAddInput", definition, b"args: Tin")
+    _invoke("OpDefinitionBuilderAddOutput", definition, b"output: N * float")
     _invoke(
         "OpDefinitionBuilderSetShapeInferenceFunction",
         definition,
         _api("ShapeInferenceContextSetUnknownShape"),
     )
     _invoke("RegisterOpDefinition", definition, status)
-    builder = _invoke("NewKernelBuilder", _NAME.encode(), b"CPU", _create, library.address("compute"), None)
-    _invoke("RegisterKernelBuilder", _NAME.encode(), builder, status)
+    if not _invoke("GetCode", status, result=ctypes.c_int):
+        builder = _invoke("NewKernelBuilder", _NAME.encode(), b"CPU", create, compute, None)
+        _invoke("RegisterKernelBuilder", _NAME.encode(), builder, status)
+    failed = _invoke("GetCode", status, result=ctypes.c_int)
+    message = _invoke("Message", status, result=ctypes.c_char_p).decode()
     _invoke("DeleteStatus", status)
-    return library
-
-
-class _Entry:
-    def __init__(self, plan: CpuPlan, cpu: processor.Cpu, threads: int) -> None:
-        self._plan, self._cpu, self._threads = plan, cpu, threads
-        self._library: processor.Library | None = None
-        self._compiling = threading.Lock()
-
-    @property
-    def address(self) -> int:
-        with self._compiling:
-            if self._library is None:
-                module = ir.Module()
-                _write_entry(
-                    Code(module, "entry", 1), CpuKernel(module, self._plan, self._cpu, self._threads)
-                )
-                self._library = processor.Library(module, self._cpu)
-        return self._library.address("entry")
+    if failed:
+        return f"TensorFlow did not register the kernel ({message})"
+    rewrite_serialized_graphs(_make_portable)
+    return ""
 
 
 def _write_entry(code: Code, kernel: CpuKernel) -> None:
@@ -189,7 +192,7 @@ def _write_entry(code: Code, kernel: CpuKernel) -> None:
     addresses += [
         allocate(index, argument.full_shape(batch, steps)) for index, argument in enumerate(plan.outputs)
     ]
-    size = kernel.workspace_bytes(kernel.threads(code, batch, steps))
+    size = kernel.space.size(kernel.threads(code, batch, steps))
     kernel.run(code, batch, steps, allocate(len(plan.outputs), [size // FLOAT]), addresses)
     code.finish(code.call(_api("DeleteStatus"), status))
     code.builder.position_at_end(failed)

@@ -8,10 +8,10 @@ import tensorflow as tf
 from kseq.base.trees import Tensor
 from kseq.engine import device
 from kseq.engine.device import Gpu
-from kseq.engine.gpu.kernel import CALL_TARGET, generate, quoted
-from kseq.engine.gpu.plan import Carry, GpuPlan
+from kseq.engine.gpu.kernel import CALL_TARGET, quoted
+from kseq.engine.gpu.passes import add_up
+from kseq.engine.kernels import failure_of
 from kseq.private.tensorflow import call_module, call_module_disable_check_platform, eager_device_type
-from kseq.program import nodes
 
 
 def pinned_to_cpu() -> bool:
@@ -21,19 +21,20 @@ def pinned_to_cpu() -> bool:
 
 
 def target() -> Gpu | None:
-    """The GPU that operations made here will run on. Of several, the oldest."""
+    """The GPU that operations made here will run on."""
     if assumed := device.assumed.get():
         return assumed
     gpus = tf.config.get_visible_devices("GPU")
     if not gpus or pinned_to_cpu():
         return None
     capabilities = [tf.config.experimental.get_device_details(gpu).get("compute_capability") for gpu in gpus]
-    return Gpu(None if None in capabilities else min(capabilities))
+    return Gpu.of(capabilities)
 
 
+@functools.cache
 def launch_failure(gpu: Gpu) -> str:
     """Why kernels cannot be launched, if they cannot: the custom call is no public promise of XLA's."""
-    return "" if device.assumed.get() or not gpu.capability else _try_a_kernel(gpu)
+    return failure_of(tf.function(functools.partial(add_up, gpu), jit_compile=True, autograph=False))
 
 
 def launch(
@@ -84,21 +85,6 @@ def launch(
         platforms=["CUDA"],
         disabled_checks=[call_module_disable_check_platform()],  # It may be compiled for use elsewhere.
     )
-
-
-@functools.cache
-def _try_a_kernel(gpu: Gpu) -> str:
-    total, frame = nodes.leaf("total", "total", 1), nodes.leaf("sequence", "x", 1)
-    adding = generate(GpuPlan((Carry(total, nodes.number(0), total + frame),), (), reverse=False), gpu)
-    add_up = tf.function(
-        lambda x: launch(adding.call_config(1, 1), [tf.shape(x)[:2], x], x, [1], []), jit_compile=True
-    )
-    with tf.init_scope():
-        try:
-            (found,) = add_up(tf.constant([[[3.0], [4.0]]]))
-            return "" if found.numpy().item() == 7 else "a test kernel gave a wrong sum"
-        except tf.errors.OpError as error:
-            return f"XLA could not launch a test kernel ({error.message.splitlines()[0]})"
 
 
 def _type(shape: Sequence[int | None], element: str = "f32") -> str:

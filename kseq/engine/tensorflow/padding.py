@@ -20,11 +20,11 @@ _LENGTHS = [halves << power for power in range(3, 29) for halves in (2, 3)]
 class Padding:
     """Brings tensors to the sizes that `x` rounds up to, and back. `bound` is the true length."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, rows: bool = True) -> None:
         self._shape, self._batch, self._steps = x.shape, _size(x, 0), _size(x, 1)
         with tf.device("CPU"):
             self.bound = tf.convert_to_tensor(self._steps)
-            self._extra_rows = _rounded_up(self._batch, _BATCHES) - self._batch
+            self._extra_rows = _rounded_up(self._batch, _BATCHES) - self._batch if rows else 0
             self._extra_steps = _rounded_up(self._steps, _LENGTHS) - self._steps
 
     def operands(self, given: Operands) -> Operands:

@@ -1,4 +1,4 @@
-"""Traces a cell's step with TensorFlow, and translates the graph into a program."""
+"""Translates the TensorFlow graph of a step into a program."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,55 +7,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kseq.base.trees import Tensor, map_tensors, tensors_of, with_tensors
-from kseq.engine.job import Job, Operands, settings_of
-from kseq.engine.step import TracedStep, Translator, isolated_step, step_shapes
+from kseq.base.trees import Tensor
+from kseq.engine.step import StepInputs, Translator
 from kseq.program import Node, Unsupported, nodes
 from kseq.program.operations import BY_ELEMENT, BY_ROW, relu, where
 
 _RESHAPES = "Reshape", "ExpandDims", "Squeeze", "EnsureShape"
 
 
-def trace_step(job: Job, operands: Operands) -> TracedStep:
-    """A program depends on the cell's settings, on which operands exist, and on the constants' shapes."""
-    present = str(map_tensors(lambda _: 1, operands))
-    shapes = tuple(tuple(constant.shape[1:]) for constant in operands.constants)
-    settings = settings_of(job.cell)
-    known_for, programs = job.cell.compiled.get("programs", (None, {}))
-    if known_for != settings:
-        programs = {}
-        job.cell.compiled["programs"] = settings, programs
-    # Only whether a constant is (batch, width) matters, so other shapes need not each be traced.
-    key = job, present, tuple(shape if len(shape) == 1 else None for shape in shapes)
-    if key not in programs:
-        programs[key] = _trace(job, operands)
-    return programs[key]
-
-
-def _trace(job: Job, operands: Operands) -> TracedStep:
-    specs = step_shapes(job, operands, lambda shape, dtype: tf.TensorSpec(shape, dtype))
-    structures: list[Any] = []
-
-    def step(*tensors: Tensor) -> list[Tensor]:
-        structures.extend([with_tensors(specs, tensors), isolated_step(job, with_tensors(specs, tensors))])
-        return tensors_of(structures[1])
-
-    function = tf.compat.v1.wrap_function(step, tensors_of(specs))
-    given, results = structures
-    if any(t.dtype == tf.resource or tf.is_symbolic_tensor(t) for t in function.graph.external_captures):
-        return TracedStep(job, "`step` reads a variable or a tensor that is not the cell's own")
-    weights = tensors_of((given.recurrent_bias, given.own_weights))
-    return _GraphTranslator(function, weights).translate(job, operands, given, results)
-
-
-class _GraphTranslator(Translator):
+class GraphTranslator(Translator):
     """A tensor whose first axis is unknown has a row for each sequence. All rows share any other."""
 
-    def __init__(self, function: Any, weights: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._function, self._weights = function, weights
+    def __init__(self, function: Any, given: StepInputs, results: Any) -> None:
+        super().__init__(given, results)
+        self._function = function
         self._of_rows = {t.name for t in function.graph.inputs if t.shape.rank and t.shape[0] is None}
-        self._of_weights = {weight.name for weight in weights}
+        self._of_weights = {weight.name for weight in self.weights}
         for op in function.graph.get_operations():
             for names in self._of_rows, self._of_weights:
                 if any(tensor.name in names for tensor in op.inputs):
@@ -71,14 +38,22 @@ class _GraphTranslator(Translator):
             if tensor.name in self._of_rows:
                 self.known[tensor.name] = nodes.widen(self._translate(tensor), _row_width(tensor))
             elif tensor.shape.num_elements() == 1 and tensor.name not in self._of_weights:
-                self.known[tensor.name] = nodes.number(self._static(tensor).item())
+                self.known[tensor.name] = self.number(float(self._static(tensor).item()))
             else:
                 shape = [None] if tensor.shape.rank is None else tensor.shape.as_list()
                 self.known[tensor.name] = self.parameter(tensor, shape)
         return self.known[tensor.name]
 
+    def mixes_rows(self) -> bool:
+        return any(
+            any(t.name in self._of_rows and t.dtype.is_floating for t in op.inputs)
+            and any(t.dtype.is_floating and t.shape.is_fully_defined() for t in op.outputs)
+            and op.type != "IdentityN"
+            for op in self._function.graph.get_operations()
+        )
+
     def evaluator(self, keys: Sequence[str]) -> Callable[..., Sequence[Tensor]]:
-        return self._function.prune(self._weights, list(map(self._function.graph.get_tensor_by_name, keys)))
+        return self._function.prune(self.weights, list(map(self._function.graph.get_tensor_by_name, keys)))
 
     def _static(self, tensor: Tensor) -> np.ndarray:
         if tensor.name in self._of_rows | self._of_weights:
@@ -104,7 +79,7 @@ class _GraphTranslator(Translator):
                 self._require_last_axis(op, axis)
             return BY_ROW[kind](self.node(inputs[0]))
         if kind == "LeakyRelu":
-            return relu(self.node(inputs[0]), op.get_attr("alpha") * self.node(inputs[0]))
+            return relu(self.node(inputs[0]), self.number(op.get_attr("alpha")) * self.node(inputs[0]))
         if kind == "Cast":
             value = self.node(inputs[0])
             return where(value, 1, 0) if tensor.dtype == tf.bool else value
@@ -128,7 +103,7 @@ class _GraphTranslator(Translator):
             return nodes.take(self.node(whole), start, _row_width(tensor))
         if kind == "StridedSlice" and (first := self._first_column(op)) is not None:
             return nodes.take(self.node(inputs[0]), first, _row_width(tensor))
-        if kind == "IdentityN" and _is_swish(op):
+        if kind == "IdentityN" and is_swish(op):
             return self.node(inputs[0])
         raise Unsupported(f"`step` uses the operation {kind}")
 
@@ -156,7 +131,7 @@ def _row_width(tensor: Tensor) -> int:
     return math.prod(shape[1:])
 
 
-def _is_swish(op: tf.Operation) -> bool:
+def is_swish(op: tf.Operation) -> bool:
     """TensorFlow's swish has a custom gradient only to save memory. Any other one must be obeyed."""
     if len(op.inputs) != 3 or op.inputs[0].op.type != "Mul":
         return False

@@ -1,10 +1,12 @@
 """The XLA loop or the GPU kernel on TensorFlow: in a model that is compiled whole, or compiled by itself.
 
 XLA compiles for one shape at a time. By itself, the loop therefore pads the batch and the length to the next
-of a few sizes, and takes the true length as its bound.
+of a few sizes, and takes the true length as its bound. Only a step with a program is known to keep rows
+apart, so any other is compiled for each batch size.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +14,10 @@ import tensorflow as tf
 
 from kseq.base.trees import Tensor, map_tensors, tensors_of, with_tensors
 from kseq.engine.gpu.passes import GpuPasses
-from kseq.engine.job import Operands, Result
+from kseq.engine.job import Job, Operands, Result
 from kseq.engine.passes import Passes
 from kseq.engine.step import TracedStep
+from kseq.engine.tensorflow import gpu
 from kseq.engine.tensorflow.padding import Padding
 from kseq.private.tensorflow import inside_xla, mark_stateless
 
@@ -24,10 +27,14 @@ _EXACT_SHAPES = 2
 _CONSTANT_SHAPES = 4
 
 
-def refusal(step: TracedStep, operands: Operands) -> str:
+def refusal(job: Job, operands: Operands) -> str:
+    if inside_xla():
+        return ""
+    if not _is_available(gpu.pinned_to_cpu()):
+        return "XLA is not available on this device"
     shapes = tuple(tuple(constant.shape[1:]) for constant in operands.constants)
     known = all(None not in shape for shape in shapes)
-    if inside_xla() or (known and _among_first(step, "constant shapes", shapes, _CONSTANT_SHAPES)):
+    if known and _among_first(job, "constant shapes", shapes, _CONSTANT_SHAPES):
         return ""
     return "the shape of a constant varies, and XLA would compile for each"
 
@@ -36,8 +43,18 @@ def compiled(step: TracedStep, passes: Passes) -> Passes:
     return _Compiled(step, passes) if inside_xla() else _Padded(step, _Compiled(step, passes))
 
 
-def _among_first(step: TracedStep, kind: str, value: Any, count: int) -> bool:
-    seen = step.job.cell.compiled.setdefault(kind, set())
+@functools.cache
+def _is_available(on_cpu: bool) -> bool:
+    """A device from a plug-in, such as Apple's GPU, has no XLA."""
+    try:
+        with tf.init_scope(), tf.device("CPU" if on_cpu else ""):
+            return tf.function(tf.negative, jit_compile=True)(tf.constant(1.0)).numpy() == -1
+    except tf.errors.OpError:
+        return False
+
+
+def _among_first(job: Job, kind: str, value: Any, count: int) -> bool:
+    seen = job.cell.compiled.setdefault(kind, set())
     if len(seen) < count:
         seen.add(value)
     return value in seen
@@ -94,7 +111,7 @@ class _Padded:
     def forward(self, operands: Operands, save: bool) -> tuple[Result, Any]:
         if self._is_exact(operands.x):
             return self._compiled.forward(operands, save)
-        padding = Padding(operands.x)
+        padding = Padding(operands.x, rows=self._step.program is not None)
         result, saved = self._compiled.forward(padding.operands(operands), save, padding.bound)
         return Result(
             map_tensors(padding.cut_sequence, result.outputs), map_tensors(padding.cut, result.state)
@@ -103,7 +120,7 @@ class _Padded:
     def backward(self, operands: Operands, saved: Any, d_result: Result, wanted: Operands) -> Operands:
         if self._is_exact(operands.x):
             return self._compiled.backward(operands, saved, d_result, wanted)
-        padding = Padding(operands.x)
+        padding = Padding(operands.x, rows=self._step.program is not None)
         d_outputs = map_tensors(lambda d: padding.with_steps(padding.with_zero_rows(d)), d_result.outputs)
         d_result = Result(d_outputs, map_tensors(padding.with_zero_rows, d_result.state))
         found = self._compiled.backward(padding.operands(operands), saved, d_result, wanted, padding.bound)
@@ -112,4 +129,4 @@ class _Padded:
 
     def _is_exact(self, x: Tensor) -> bool:
         in_graph = tf.is_symbolic_tensor(x) and x.shape.is_fully_defined()
-        return in_graph and _among_first(self._step, "exact shapes", tuple(x.shape), _EXACT_SHAPES)
+        return in_graph and _among_first(self._step.job, "exact shapes", tuple(x.shape), _EXACT_SHAPES)

@@ -17,7 +17,8 @@ from kseq.base.trees import Tensor, map_tensors, select, tensors_of
 from kseq.cells import products
 from kseq.cells.gate import Bundle
 from kseq.engine.backend import ScanStep, backend
-from kseq.engine.job import Job, Operands, Result, dropped, take_step
+from kseq.engine.job import Operands, Result, dropped, take_step
+from kseq.engine.step import TracedStep
 
 
 class Tuning(NamedTuple):
@@ -44,16 +45,18 @@ class _Frame(NamedTuple):
 class XlaLoop:
     """The `Passes` of a job, for compiled code only. With `steps`, only that many first frames are real."""
 
-    job: Job
+    step: TracedStep
     tuning: Tuning
     paired: bool = False
 
     def __post_init__(self) -> None:
+        self.job = self.step.job
         self.layout = self.job.cell.layout(self.job.training)
         self.bundles = self.layout.bundles(self.tuning.fused)
         self.directions = (2,) if self.paired else ()
 
     def forward(self, operands: Operands, save: bool, steps: Tensor | None = None) -> tuple[Result, Any]:
+        self.step.confirm()
         operands = self._with_bias_by_row(operands)
         job, layout, weights = self.job, self.layout, operands.weights
         frames, x = self._frames(operands)
@@ -92,6 +95,7 @@ class XlaLoop:
     def backward(
         self, operands: Operands, saved: Any, d_result: Result, wanted: Operands, steps: Tensor | None = None
     ) -> Operands:
+        self.step.confirm()  # A backward pass may be traced long after the call.
         operands = self._with_bias_by_row(operands)
         job, layout, weights = self.job, self.layout, operands.weights
         frames, x = self._frames(operands)

@@ -112,3 +112,58 @@ np.testing.assert_array_equal(translator.generate(source, 4, kseq.Beam(2)), targ
 def test_models_learn_and_generate_with_no_tensorflow():
     done = subprocess.run([sys.executable, "-c", MODELS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_a_function_that_has_run_the_kernel_is_exported_with_its_gradient():
+    layer = ready(kseq.Bidirectional(kseq.RNN(CELLS["layer_norm"](3), return_sequences=True)))
+    function = jax.jit(jax.value_and_grad(lambda x: (layer(x, mask=mixed_mask(*X.shape[:2])) ** 2).sum()))
+    wanted, exported = function(X), jax.export.export(function)(X)
+    assert "kseq_kernel" not in exported.mlir_module() and "kseq_kernel" in function.lower(X).as_text()
+    assert_close(exported.call(X), wanted, 2e-5)
+
+
+def test_model_export_with_a_fixed_shape(tmp_path):
+    import tensorflow as tf
+
+    model = keras.Sequential([keras.Input((None, 3)), kseq.GRU(4)])
+    model.export(tmp_path, verbose=False, input_signature=[keras.InputSpec(shape=X.shape, dtype="float32")])
+    loaded = tf.saved_model.load(tmp_path)
+    assert_close(np.array(loaded.serve(X)), model(X))
+
+
+CACHED = """
+import sys, jax, keras, numpy as np, kseq
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+for units in range(2, int(sys.argv[2])):  # Other kernels come first in one of the processes.
+    kseq.SimpleRNN(units)(np.ones((1, 2, 3), "float32"))
+keras.utils.set_random_seed(0)
+layer, x = kseq.GRU(4), np.ones((2, 5, 3), "float32")
+layer.build(x.shape)
+def cached(x):
+    return layer(x).sum()
+print(jax.jit(jax.grad(cached))(x).sum())
+"""
+
+
+def test_the_persistent_cache_serves_another_process(tmp_path):
+    commands = [[sys.executable, "-c", CACHED, tmp_path, str(others)] for others in (2, 3)]
+    first, second = (subprocess.run(command, capture_output=True, check=True).stdout for command in commands)
+    assert first == second and len(list(tmp_path.glob("jit_cached-*cache"))) == 1
+
+
+OTHER_LAYOUT = """
+import numpy as np, kseq
+from kseq.engine.jax import custom_call
+custom_call._BUFFER_WORDS += 1
+layer = kseq.GRU(4)
+found = layer(np.ones((2, 5, 3), "float32"))
+assert layer.execution == ("xla", "XLA's foreign function interface has changed"), layer.execution
+with kseq.use_path("plain"):
+    np.testing.assert_allclose(found, layer(np.ones((2, 5, 3), "float32")), atol=1e-6)
+"""
+
+
+def test_structures_of_other_sizes_lead_to_the_xla_loop():
+    done = subprocess.run([sys.executable, "-c", OTHER_LAYOUT], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
