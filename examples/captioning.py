@@ -21,6 +21,7 @@ from kseq.decoding import END
 
 MOST_DIGITS, WIDTH = 5, 48
 BATCH, UPDATES = 64, 2500
+QUICK_UNITS, QUICK_UPDATES = 16, 10
 
 
 def distorted(image: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -65,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     test, validation, train = np.split(np.random.default_rng(0).permutation(len(images)), [360, 540])
     train = np.tile(train, 1 if options.quick else 20)
     pool = np.array([distorted(image, random) if random.random() < 0.7 else image for image in images[train]])
-    count, updates, units = (64, 10, 16) if options.quick else (2000, UPDATES, 96)
+    count, updates, units = (64, QUICK_UPDATES, QUICK_UNITS) if options.quick else (2000, UPDATES, 96)
 
     def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         while True:

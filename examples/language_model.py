@@ -24,6 +24,7 @@ SHAKESPEARE = (
 )
 ROWS, WINDOW = 32, 128
 PASSES, MOST_UPDATES = 12, 1500
+QUICK_UNITS, QUICK_UPDATES = 16, 10
 LONGEST_LINE = 120
 
 
@@ -70,9 +71,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     train, held_out = np.split(ids, [len(ids) * 9 // 10])
     validation = common.pad(np.array_split(held_out, -(-len(held_out) // 4000)))
 
-    units = 16 if options.quick else 256
+    units = QUICK_UNITS if options.quick else 256
     model = kseq.LanguageModel(vocabulary, units, "lstm", 2, embedding_dim=64, dropout=0.1, name="next_token")
-    updates = 10 if options.quick else int(np.clip(PASSES * len(train) // (ROWS * WINDOW), 100, MOST_UPDATES))
+    enough = int(np.clip(PASSES * len(train) // (ROWS * WINDOW), 100, MOST_UPDATES))
+    updates = QUICK_UPDATES if options.quick else enough
     model.compile(Muon(7e-3, updates, weight_decay=0.1))
     history = model.fit(
         windows(train).prefetch(2),

@@ -31,6 +31,7 @@ CHORALES = (
     "2db9329f1881a1d3f49703ec556bf1d6f84b4f6c1d702c156536e93cf31e1c91",
 )
 PIECES_A_ROUND, UPDATES_A_ROUND = 400, 100
+QUICK_UPDATES = 3
 
 
 def load_pieces(options):
@@ -141,7 +142,7 @@ def learn_composer(splits, options):
     model, loss = build_composer(units=192 if options.demo else 256)
     # Held-out pieces come with no countdown, since the baseline is not told where they end either.
     score = partial(loss_per_step, model, partial(composer_example, steps_after=composer.COUNTDOWN_STEPS))
-    updates = 3 if options.quick else 2400
+    updates = QUICK_UPDATES if options.quick else 2400
     curves = train(
         model, loss, composer_example, training, partial(score, validation), range(-2, 3), (16, 96), updates
     )
@@ -154,7 +155,7 @@ def learn_independent_keys(splits, options):
     model, loss = build_keys_model()
     score = partial(loss_per_step, model, keys_example)
     shifts = [*range(-5, 6), 0, 0, 0, 0]  # The pieces' own keys most often.
-    updates = 3 if options.quick else 2500
+    updates = QUICK_UPDATES if options.quick else 2500
     curves = train(model, loss, keys_example, training, partial(score, validation), shifts, (12, 48), updates)
     return curves, {"test_nll": score(test)} | common.save_and_export(model, options.out, streaming=True)
 

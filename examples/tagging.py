@@ -24,6 +24,7 @@ SHA256 = {
     "test": "e266e515a0a7547657ed3d90d9ba46487d6bd251f27ad4269d4e8a427c8555cd",
 }
 BATCH_WORDS = 768
+QUICK_EPOCHS = 2
 WHOLE_WORD_FEATURES = [0, 1, 7]  # The word, the word with its case, and its first five letters.
 
 
@@ -99,7 +100,7 @@ def main(argv=None):
     options = common.start(parser, argv)
     splits, epochs = load_sentences(options.data), options.epochs
     if options.quick:
-        splits, epochs = [split[:40] for split in splits], 2
+        splits, epochs = [split[:40] for split in splits], QUICK_EPOCHS
 
     vocabulary = common.make_feature_vocabulary([words for words, _ in splits[0]], min_count=2)
     tags = sorted({tag for split in splits for _, sentence_tags in split for tag in sentence_tags})

@@ -21,6 +21,7 @@ URL = (
 )
 SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 UNITS, STEPS = 128, 50
+QUICK_EPOCHS = 1
 
 Weights = dict[str, np.ndarray]
 
@@ -100,7 +101,7 @@ def main(argv: list[str] | None = None) -> None:
         name="textbook",
     )
     model.compile(keras.optimizers.Adam(3e-3), "categorical_crossentropy")  # L, averaged over steps and rows.
-    epochs = 1 if options.quick else options.epochs
+    epochs = QUICK_EPOCHS if options.quick else options.epochs
     history = model.fit(
         batches(training), validation_data=batches(validation), epochs=epochs, shuffle=False, verbose=2
     ).history

@@ -32,6 +32,7 @@ TATOEBA = (
 )
 BATCH_TOKENS = 2200
 MOST_PASSES, MOST_UPDATES = 30, 2000
+QUICK_UNITS, QUICK_UPDATES = 16, 10
 
 Pair = tuple[np.ndarray, np.ndarray]
 Split = dict[str, list[str]]  # Each source sentence, with all of its translations.
@@ -150,7 +151,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     pairs = [pair[::-1] if options.reverse else pair for pair in read_pairs(options.data, options.max_words)]
     train, validation, test = split_by_source(pairs[:: len(pairs) // 300 + 1] if options.quick else pairs)
-    units = 16 if options.quick else 256
+    units = QUICK_UNITS if options.quick else 256
     model = kseq.EncoderDecoder(
         learn_vocabulary(train, 5000),
         learn_vocabulary(itertools.chain(*train.values()), 4000),
@@ -166,7 +167,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     groups, held_out = encode(train, model), itertools.chain(*encode(validation, model))
     tokens = sum(len(pairs[0][1]) for pairs in groups)
     size = min(BATCH_TOKENS, tokens // 20 + 1)
-    updates = 10 if options.quick else options.updates or min(MOST_PASSES * tokens // size, MOST_UPDATES)
+    enough = min(MOST_PASSES * tokens // size, MOST_UPDATES)
+    updates = QUICK_UPDATES if options.quick else options.updates or enough
     model.compile(Muon(6e-3, updates, weight_decay=0.1))
     history = model.fit(
         batches(groups, size),

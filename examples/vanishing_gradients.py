@@ -12,6 +12,7 @@ from matplotlib import pyplot
 import kseq
 
 KEYS, DISTRACTORS, BATCH = 8, 8, 32
+QUICK_STEPS = 2
 LAYERS = {
     "tanh RNN": kseq.SimpleRNN,
     "simplified GRU": kseq.SimplifiedGRU,
@@ -43,7 +44,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=common.positive(int), default=500, help="training steps at each gap")
     parser.add_argument("--units", type=common.positive(int), default=32)
     options = common.start(parser, argv)
-    gaps, steps = ([2, 6], 2) if options.quick else (sorted(options.gaps), options.steps)
+    gaps, steps = ([2, 6], QUICK_STEPS) if options.quick else (sorted(options.gaps), options.steps)
     random = np.random.default_rng(options.seed)
     tests = {gap: make_task(random, 1000, gap) for gap in gaps}
     sample = tests[gaps[-1]][0][:16]
