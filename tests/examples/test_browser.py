@@ -53,8 +53,11 @@ def settled_status(page, pattern):
     return status.text_content()
 
 
-def test_the_demo_model_composes_and_plays_in_a_browser(run_example, page):
-    demo = run_example("music", "--demo", "--beats", 2)
+def test_the_demo_model_learns_then_composes_and_plays_in_a_browser(run_example, page, monkeypatch):
+    # Beating the script's 6-gram baseline takes a full run, so the bar here is a unigram model.
+    monkeypatch.setattr(composer, "ngram_loss", functools.partial(composer.ngram_loss, order=1))
+    demo = run_example("music", "--demo", "--beats", 2, QUICK_UPDATES=120, UPDATES_A_ROUND=10)
+    assert demo.metrics["composer_test_nll"] < 0.8 * demo.metrics["ngram_baseline_nll"]
     page.goto("/page/?model=/missing")
     assert "/missing/composer.json is missing" in settled_status(page, "Ready")
 

@@ -10,8 +10,10 @@ def test_a_strip_holds_its_digits_in_order():
     assert set(np.count_nonzero(tokens, axis=1)) == {2, 3, 4, 5, 6}
 
 
-def test_a_quick_run_writes_everything(run_example):
-    result = run_example("captioning")
-    assert 0 <= result.metrics["exact_match"] <= 1 and result.metrics["tflite_error"] < 1e-4
+def test_the_exported_file_reads_held_out_digits(run_example):
+    result = run_example("captioning", MOST_DIGITS=2, WIDTH=18, QUICK_UNITS=32, QUICK_UPDATES=400)
+    # A guess gets 0.05, and reading only the first digit about 0.5.
+    assert result.metrics["exact_match"] > 0.8
+    assert result.metrics["tflite_error"] < 1e-4
     for name in "captioner.keras", "captioner.onnx", "learning_curve.png", "samples.png":
         assert (result.out / name).stat().st_size

@@ -10,13 +10,15 @@ import piano_roll
 import pytest
 from composer import AGAIN, FIRST_KEY, NEXT_STEP
 from piano_roll import Note
+from scipy import stats
 
 TUNE = piano_roll.from_notes([Note(21, 0, 2), Note(25, 0, 1), Note(25, 1, 2), Note(30, 3, 4)])
 NOTHING = TUNE[:0]
 
 
-def random_chords(steps):
-    return [np.random.randint(50, 80, np.random.randint(5)).tolist() for _ in range(steps)]
+def progression(steps):
+    """Each chord comes twice, so the last step alone does not tell the next."""
+    return [chord for chord in ([55, 60, 64], [53, 57, 62, 65], []) * steps for _ in range(2)][:steps]
 
 
 def test_tokens():
@@ -51,14 +53,20 @@ def test_the_baseline_is_witten_bell():
     assert composer.ngram_loss([silence], [silence], order=1) == pytest.approx(expected)
 
 
-def test_full_run_scores_every_step_and_continues_an_opening(run_example, data_folder, tmp_path):
-    splits = {name: [random_chords(9), random_chords(14)] for name in ("train", "valid", "test")}
+def test_both_models_learn_score_every_step_and_continue_an_opening(run_example, data_folder, tmp_path):
+    held_out = [progression(9), progression(14)]
+    splits = {"train": [progression(48)] * 8, "valid": held_out, "test": held_out}
     (data_folder / "jsb-chorales").mkdir()
     (data_folder / music.CHORALES[0]).write_text(json.dumps(splits))
-    result = run_example("music", "--beats", 4)
+    result = run_example("music", "--beats", 4, QUICK_UPDATES=120, UPDATES_A_ROUND=4)
+    rolls = list(map(piano_roll.from_chords, held_out))
+    # The baselines know how common each key or token is, and nothing of their order.
+    share_down = np.concatenate(rolls).astype(bool).mean(axis=0)
+    assert result.metrics["test_nll"] < stats.bernoulli(share_down).entropy().sum() * 2 / 3
+    assert result.metrics["composer_test_nll"] < composer.ngram_loss(rolls, rolls, order=1) / 2
 
     model, total = keras.saving.load_model(result.out / "independent_keys.keras"), 0.0
-    for keys in map(piano_roll.from_chords, splits["test"]):
+    for keys in rolls:
         inputs = np.zeros((1, len(keys), 89), np.float32)
         inputs[0, 0, 88], inputs[0, 1:, :88] = 1, keys[:-1]
         logits = np.asarray(model(inputs))[0]
@@ -68,7 +76,7 @@ def test_full_run_scores_every_step_and_continues_an_opening(run_example, data_f
 
     opening = piano_roll.from_chords([[62, 66], [64, 73], [69]])
     piano_roll.write_midi(tmp_path / "opening.mid", opening, 1, 80)
-    bold = "--temperature", 100  # A barely trained model would choose silence.
+    bold = "--temperature", 100  # The model has learned rests, and could choose silence.
     run_example("music", "--model", result.out, "--opening", tmp_path / "opening.mid", "--beats", 5, *bold)
     piece = piano_roll.read_midi(result.out / "piece.mid", 1)
     np.testing.assert_array_equal(piece[:3], opening)

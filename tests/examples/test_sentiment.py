@@ -33,9 +33,10 @@ def test_both_languages_learn_and_export(run_example, data_folder):
         write(data_folder / "uci-sentiment" / name, ROWS)
     write(
         data_folder / sentiment.CHINESE[0],
-        [(f"{w}{n}", c) for n in range(9) for w, c in (("好", "5"), ("滚", "1, 3"))],
+        [(f"{w}{n}", c) for n in range(9) for w, c in (("高兴", "5"), ("滚", "1, 3"))],
     )
     result = run_example("sentiment")
     assert result.metrics["accuracy"] > 0.9 and result.metrics["commonest_label_accuracy"] == 0.5
     assert result.metrics["chinese_accuracy"] > 0.9
-    assert (result.out / "chinese/samples.txt").read_text("utf-8").splitlines()[1] in ("滚开\t1", "滚开\t3")
+    glad, angry = (result.out / "chinese/samples.txt").read_text("utf-8").splitlines()
+    assert glad == "我很高兴见到你\t5" and angry in ("滚开\t1", "滚开\t3")

@@ -10,6 +10,11 @@ def tone(hertz, rate, seconds=0.2):
     return 0.5 * np.sin(2 * np.pi * hertz * np.arange(round(rate * seconds)) / rate)
 
 
+def spoken(hertz, rate):
+    """All words end alike, so a model must remember how each began."""
+    return np.concatenate([tone(hertz, rate, 0.1), tone(1500, rate, 0.1)])
+
+
 @pytest.mark.parametrize(
     ("rate", "encode"),
     [
@@ -47,16 +52,19 @@ def test_own_recordings_end_in_a_micro_file_that_transcribes(run_example, tmp_pa
     (folder / "Low").mkdir(parents=True)
     with pytest.raises(common.InputError, match="at least 2 words"):
         run_example("speech", "--data", folder)
-    for take in range(5):
-        wavfile.write(folder / f"Low/{take}.WAV", 16000, tone(300 + take, 16000))
-        wavfile.write(folder / f"high_{take}.wav", 8000, tone(2000 + take, 8000))
+    for take in range(20):
+        wavfile.write(folder / f"Low/{take}.WAV", 16000, spoken(300 + take, 16000))
+        wavfile.write(folder / f"middle_{take}.wav", 8000, spoken(800 + take, 8000))
+        wavfile.write(folder / f"high_{take}.wav", 8000, spoken(2800 + take, 8000))
     (folder / "._high_0.wav").write_bytes(b"not sound")
-    result = run_example("speech", "--data", folder)
-    assert {"int8_accuracy", "stream_accuracy", "ctc_error_rate"} <= result.metrics.keys()
+    result = run_example("speech", "--data", folder, STREAM_FRAMES=48, QUICK_STEPS_PER_EPOCH=100)
+    for name in "float_accuracy", "int8_accuracy", "stream_accuracy":
+        assert result.metrics[name] >= 0.9, name  # Chance is a third.
+    assert result.metrics["ctc_error_rate"] <= 0.2
     written = {path.name for path in result.out.iterdir()}
     assert {"speech.keras", "speech_int8.tflite", "speech_int8.h", "learning_curve.png"} <= written
-    assert (result.out / "transcripts.txt").read_text().count("->") == 2
+    assert (result.out / "transcripts.txt").read_text().count("->") == 3
     capsys.readouterr()
     speech.main(["--out", str(result.out), "--transcribe", str(folder / "high_0.wav")])
     name, heard = capsys.readouterr().out.split(":")
-    assert name.endswith("high_0.wav") and set(heard.split()) <= {"low", "high"}
+    assert name.endswith("high_0.wav") and heard.split() == ["high"]

@@ -11,13 +11,18 @@ import translation
 SUBJECTS = {"The man": "L’homme", "Tom": "Tom", "She, too,": "Elle aussi", "A friend": "Un ami"}
 VERBS = {"eats": "mange", "sleeps": "dort", "sings": "chante", "reads": "lit", "writes": "écrit"}
 PAIRS = [(f"{a} {b}!", f"{SUBJECTS[a]} {VERBS[b]}\u202f!") for a, b in itertools.product(SUBJECTS, VERBS)]
+TIMES = {"Today": "ce jour", "At night": "la nuit", "Often": "souvent", "Now": "maintenant", "Later": "après"}
+# The time comes first in one language and last in the other, so word for word is not enough.
+TIMED_PAIRS = [
+    (f"{time} {a}", b.replace("\u202f", f" {TIMES[time]}\u202f")) for time in TIMES for a, b in PAIRS
+]
 
 
 def test_a_users_file_ends_in_a_translator_that_needs_only_litert(run_example, tmp_path):
-    rows = "".join(f'"{source}",{target}\r\n\r\n' for source, target in PAIRS)
+    rows = "".join(f'"{source}",{target}\r\n\r\n' for source, target in TIMED_PAIRS)
     (tmp_path / "pairs.csv").write_bytes(f"English,French\r\n{rows}".encode("utf-8-sig"))
-    result = run_example("translation", "--data", tmp_path / "pairs.csv")
-    assert result.metrics["test_sentences"] == 2 and 0 <= result.metrics["bleu"] <= 100
+    result = run_example("translation", "--data", tmp_path / "pairs.csv", QUICK_UNITS=32, QUICK_UPDATES=300)
+    assert result.metrics["test_sentences"] == 10 and result.metrics["bleu"] > 80
     for name in "translator.keras", "learning_curve.png", "attention.png":
         assert (result.out / name).stat().st_size
     sentence, found = (result.out / "samples.txt").read_text("utf-8").split("\n")[:2]
