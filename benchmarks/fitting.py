@@ -1,9 +1,10 @@
 """Times the steps of `model.fit`, and measures their memory."""
 
+import gc
 import multiprocessing
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ import numpy as np
 from timing import seconds_of
 
 import kseq
+
+LIBRARIES = {"kseq": kseq, "keras": keras.layers}
 
 
 def regressor(x: np.ndarray, layers: Sequence[keras.layers.Layer], **options: Any) -> keras.Model:
@@ -54,15 +57,37 @@ class Fitter:
         self._steps, self._data = steps, [np.concatenate([part] * steps) for part in self._batch]
 
 
+def _megabytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
+
+
 def peak_so_far() -> int:
     """This process's peak memory in MB, on Linux. `getrusage` would count that of its parent too."""
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
+    return _megabytes("VmHWM")
+
+
+def in_fresh_process(function: Callable[..., Any], *given: Any, **options: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *given, **options).result()
 
 
 def peak_megabytes(*case: Any, **options: Any) -> float:
     """What a few steps of `_work` add to the peak memory of a fresh process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_work, *case, **options).result()
+    return in_fresh_process(_work, *case, **options)
+
+
+def left_by_dropped_models(library: str, counts: Sequence[int]) -> list[int]:
+    """The MB that a process has grown by when it has made, trained and dropped so many models."""
+    x, y = np.ones((4, 5, 8), "float32"), np.ones((4, 1), "float32")
+    before, grown = _megabytes("VmRSS"), []
+    for count in range(1, max(counts) + 1):
+        regressor(x, [LIBRARIES[library].LSTM(8 + count * 37 % 307)]).fit(x, y, verbose=0)
+        keras.backend.clear_session(free_memory=False)
+        if count % 10 == 0:
+            gc.collect()
+        if count in counts:
+            grown.append(_megabytes("VmRSS") - before)
+    return grown
 
 
 def _work(
@@ -75,7 +100,7 @@ def _work(
     train: bool = True,
     **options: Any,
 ) -> float:
-    layer = getattr({"kseq": kseq, "keras": keras.layers}[library], cell)(units, **options)
+    layer = getattr(LIBRARIES[library], cell)(units, **options)
     x, y = np.ones((batch, steps, features), "float32"), np.ones((batch, 1), "float32")
     model = regressor(x, [layer])
     before = peak_so_far()

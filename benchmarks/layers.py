@@ -1,6 +1,6 @@
 """Times other models, and the other ways to call one, beside the same model in stock Keras.
 
-    python benchmarks/layers.py [models] [cells] [inference] [sentences] [shapes] [memory]
+    python benchmarks/layers.py [models] [cells] [inference] [sentences] [shapes] [memory] [dropped]
 
 `sentences` reads UD English from the folder in KSEQ_DATA.
 """
@@ -15,7 +15,15 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from fitting import EpochClock, Fitter, peak_megabytes, peak_so_far, regressor
+from fitting import (
+    EpochClock,
+    Fitter,
+    in_fresh_process,
+    left_by_dropped_models,
+    peak_megabytes,
+    peak_so_far,
+    regressor,
+)
 from keras import ops
 from timing import geometric_mean, interleaved, print_row, seconds_of
 
@@ -153,8 +161,15 @@ def memory() -> None:
         print_row([name, batch, steps, peak_megabytes(library, "LSTM", batch, steps, 32, 128, **options)])
 
 
+def dropped() -> None:
+    counts = 10, 100, 200, 300
+    print_row(["MB grown after so many models", *counts], heading=True)
+    for library in "kseq", "keras":
+        print_row([library, *in_fresh_process(left_by_dropped_models, library, counts)])
+
+
 if __name__ == "__main__":
-    PARTS = {part.__name__: part for part in (models, cells, inference, sentences, shapes, memory)}
+    PARTS = {part.__name__: part for part in (models, cells, inference, sentences, shapes, memory, dropped)}
     for chosen in sys.argv[1:] or PARTS:
         PARTS[chosen]()
         print()

@@ -130,9 +130,8 @@ def chorales(path: Path) -> None:
 
 
 def piano_roll(piece: Sequence[Sequence[int]]) -> np.ndarray:
-    roll = np.zeros(
-        (len(piece) + 1, 88), "float32"
-    )  # It starts with silence, from which the first step follows.
+    # It starts with silence, from which the first step follows.
+    roll = np.zeros((len(piece) + 1, 88), "float32")
     for step, pitches in enumerate(piece, 1):
         roll[step, [pitch - 21 for pitch in pitches]] = 1
     return roll

@@ -24,9 +24,8 @@ class Muon(keras.optimizers.Muon):
         return "kernel" not in variable.name
 
     def update_step(self, gradient, variable, learning_rate) -> None:
-        super().update_step(
-            ops.reshape(gradient, variable.shape), variable, learning_rate
-        )  # Fixes its shape.
+        # The reshape gives the gradient a static shape.
+        super().update_step(ops.reshape(gradient, variable.shape), variable, learning_rate)
 
     def zeropower_via_newtonschulz5(self, x, steps: int):
         matrix = ops.reshape(x, (x.shape[0], -1))

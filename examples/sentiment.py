@@ -60,9 +60,8 @@ def read_labelled(paths):
     labelled = {}
     for sentence, row in zip(sentences, labels, strict=True):
         if row & classes:
-            labelled.setdefault(
-                " ".join(tokenize(sentence)), sorted(row & classes)
-            )  # A repeat would leak across folds.
+            # A repeat would leak across folds.
+            labelled.setdefault(" ".join(tokenize(sentence)), sorted(row & classes))
     if not 2 <= len(classes) <= MAX_LABELS or len(labelled) < FOLDS:
         raise common.InputError(
             f"{paths[0]} has {len(classes)} labels that recur, on {len(labelled)} sentences. It needs 2 to "

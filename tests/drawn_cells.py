@@ -21,6 +21,11 @@ def positive(a):
     return 0.5 + a * a
 
 
+def squashed(a):
+    """Far out, a tanh rounds to 1 in float32 alone, and ties there with others and with `ceil`'s edge."""
+    return ops.tanh(ops.clip(a, -3, 3))
+
+
 def rolled(a, by=1):
     return ops.concatenate([a[:, by:], a[:, :by]], 1) if a.shape[1] > by else a
 
@@ -91,14 +96,12 @@ class DrawnCell(kseq.Cell):
             elif kind < 0.2:
                 values.append(pick(OF_A_CELL)(self, recent()))
             elif kind < 0.55:
-                values.append(
-                    pick(OF_ONE)(
-                        2 * ops.tanh(recent()) if random.random() < 0.5 else ops.clip(recent(), -3, 3)
-                    )
-                )
+                function = pick(OF_ONE)
+                bounded = 2 * squashed(recent()) if random.random() < 0.5 else ops.clip(recent(), -3, 3)
+                values.append(function(bounded))
             else:
                 values.append(pick(OF_TWO)(recent(), pick(values)))
-        return ops.tanh(values[-1] + values[-2]), ops.tanh(sum(values[1:]) / 3)
+        return squashed(values[-1] + values[-2]), squashed(sum(values[1:]) / 3)
 
 
 def with_float64():
@@ -159,11 +162,7 @@ def error_of(seed, rows=48, steps=3):
     (found, d_found), (wanted, d_wanted) = results(tested, "float32"), in_float64(0)
     errors = [distance(a, b)[0, steady] for a, b in zip(found, wanted, strict=True)]
     errors += [distance(a.reshape(1, -1), b.reshape(1, -1)) for a, b in zip(d_found, d_wanted, strict=True)]
-    return (
-        np.nan_to_num(np.concatenate(errors), nan=np.inf).max() / 2e-4,
-        steady.mean(),
-        tested.execution,
-    )
+    return np.nan_to_num(np.concatenate(errors), nan=np.inf).max() / 2e-4, steady.mean(), tested.execution
 
 
 if __name__ == "__main__":

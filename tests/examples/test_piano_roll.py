@@ -27,11 +27,8 @@ def test_midi_as_sequencers_save_it(tmp_path):
         ("note_on", 64, 80, 0, 5),  # Late and very short.
         ("note_off", 64, 0, 0, 2),
     ]
-    bass = [
-        ("note_on", 48, 80, 1, 192),
-        ("note_on", 5, 80, 1, 0),
-        ("note_off", 70, 0, 1, 192),
-    ]  # Never released.
+    # Never released.
+    bass = [("note_on", 48, 80, 1, 192), ("note_on", 5, 80, 1, 0), ("note_off", 70, 0, 1, 192)]
     drums = [("note_on", 36, 80, 9, 0), ("note_off", 36, 0, 9, 960)]
     roll = piano_roll.read_midi(save_midi(tmp_path / "a.mid", melody, bass, drums), 2)
     assert piano_roll.to_notes(roll) == [(48, 0, 4), (60, 0, 2), (60, 2, 4), (64, 4, 5)]

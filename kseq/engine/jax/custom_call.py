@@ -32,9 +32,8 @@ _VERSION, _TRAITS = 3, 4  # XLA_FFI_Metadata
 _CREATE_ERROR = 6  # XLA_FFI_Api
 _IS_METADATA, _MINOR_VERSION, _INTERNAL = 1, 3, 13
 
-_other_sizes = ctypes.c_int64(
-    0
-)  # The handler sets it, and does nothing else, if a structure is not as above.
+# The handler sets this, and does nothing else, if a structure is not as above.
+_other_sizes = ctypes.c_int64(0)
 
 
 @functools.cache
