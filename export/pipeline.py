@@ -186,9 +186,8 @@ def _no_kernel(graph: Graph, missing: set[str], options: Options) -> ExportError
 
     operators = ", ".join(name + place(name) for name in sorted(missing))
     kind = f"An {options.quantize} file" if options.quantize else "A float file"
-    where, other = (
-        (" for TFLite Micro", "leave `target` out") if options.target else ("", 'use `quantize="dynamic"`')
-    )
+    where = " for TFLite Micro" if options.target else ""
+    other = "leave `target` out" if options.target else 'use `quantize="dynamic"`'
     return ExportError(
         f"{kind}{where} cannot hold {operators}. Write that layer with other operations, or {other}."
     )

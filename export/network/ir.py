@@ -146,9 +146,8 @@ def write(network: Network) -> bytes:
             graph.tensors.append(write_tensor(tensor, buffers.setdefault(content, len(buffers))))
         return indices[tensor]
 
-    graph.inputs, graph.outputs = (
-        [index(t) for t in ports.values()] for ports in (network.inputs, network.outputs)
-    )
+    graph.inputs = [index(tensor) for tensor in network.inputs.values()]
+    graph.outputs = [index(tensor) for tensor in network.outputs.values()]
     for operator in network.operators:
         entry = schema.OperatorT()
         entry.opcodeIndex = list(codes).index(operator.name)
@@ -194,9 +193,8 @@ def _with_distinct_ports(network: Network) -> Network:
     """A tensor has one name, so an output that is also another port gets a copy."""
     operators, outputs, taken = list(network.operators), {}, set(network.inputs.values())
     for name, tensor in network.outputs.items():
-        outputs[name] = (
-            tensor.like(grid=tensor.grid) if tensor in taken or tensor.data is not None else tensor
-        )
+        needs_copy = tensor in taken or tensor.data is not None
+        outputs[name] = tensor.like(grid=tensor.grid) if needs_copy else tensor
         if outputs[name] is not tensor:
             operators.append(reshape(tensor, outputs[name]))
         taken.add(tensor)

@@ -112,9 +112,8 @@ class Quantizer:
             self._look_up(op)
         else:
             inputs, table = [self._in_bits(x, bits) for x in op.inputs], copy.copy(op.options)
-            grid = (
-                _FIXED[name][bits] if name in _FIXED else output.is_float and self._ranges.grid(output, bits)
-            )
+            fixed = _FIXED.get(name)
+            grid = fixed[bits] if fixed else output.is_float and self._ranges.grid(output, bits)
             if name == "ELU":
                 grid = self._ranges.own_grid(output)
             if name in ("ADD", "SUB"):
@@ -152,9 +151,8 @@ class Quantizer:
         elif len(floats) == 1 and grids and op.name not in self._only_8_bits:
             (grid,) = grids
         else:
-            bits = (
-                8 if op.name in self._only_8_bits else max((grid.bits for grid in grids), default=widths.rest)
-            )
+            widest = max((grid.bits for grid in grids), default=widths.rest)
+            bits = 8 if op.name in self._only_8_bits else widest
             grid = self._ranges.grid(op.outputs[0], bits)
         inputs = [self._on(x, grid) if x.is_float else x for x in op.inputs]
         self._add(op.name, inputs, [self._new(output, grid) for output in op.outputs], op.options)
@@ -213,9 +211,7 @@ class Quantizer:
     def _in_bits(self, tensor: Value, bits: int) -> Any:
         if not tensor.is_float:
             return tensor
-        ready = (
-            version for version in self._versions.get(tensor, ())[:1] if version.dtype.itemsize * 8 == bits
-        )
+        ready = (each for each in self._versions.get(tensor, ())[:1] if each.dtype.itemsize * 8 == bits)
         return next(ready, None) or self._on(tensor, self._ranges.grid(tensor, bits))
 
     def _on(self, tensor: Value, grid: Any) -> Value:

@@ -56,9 +56,7 @@ def _results(content: bytes, trials: Sequence[Sequence[Arrays]]) -> list[np.ndar
                 outputs = runner.feed(run | {name: run[name][:, t : t + size] for name in timed})
                 seen.append([*outputs.values(), *runner.state.values()])
         results += [
-            np.concatenate([x.reshape(-1, x.shape[-1] if x.ndim > 1 else 1) for x in values]).astype(
-                "float64"
-            )
+            np.concatenate([x.reshape(-1, x.shape[-1] if x.ndim > 1 else 1) for x in values], dtype=float)
             for values in zip(*seen, strict=True)
         ]
     return results

@@ -144,9 +144,8 @@ def _encoded(port: Port, value: np.ndarray) -> np.ndarray:
     if not port.scale:
         return value
     limits = np.iinfo(port.dtype)
-    return np.clip(
-        np.rint(np.nan_to_num(value) / port.scale) + port.zero_point, limits.min, limits.max
-    ).astype(port.dtype)
+    levels = np.rint(np.nan_to_num(value) / port.scale) + port.zero_point
+    return np.clip(levels, limits.min, limits.max).astype(port.dtype)
 
 
 def _decoded(port: Port, value: np.ndarray) -> np.ndarray:

@@ -34,9 +34,7 @@ class LiteSession:
             named = signature.get_input_details() | signature.get_output_details()
             names |= {} if self.metadata else {entry["index"]: name for name, entry in named.items()}
             del signature  # The interpreter refuses to run while one of these is alive.
-        self.inputs, self.outputs = (
-            [_lite_port(names[e["index"]], e) for e in entries] for entries in details
-        )
+        self.inputs, self.outputs = ([_lite_port(names[e["index"]], e) for e in side] for side in details)
         self._input_indices, self._output_indices = (
             [(names[entry["index"]], entry["index"]) for entry in entries] for entries in details
         )

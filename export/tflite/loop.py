@@ -46,9 +46,8 @@ def unrolled(job: Job, operands: Operands) -> Result:
 
 def looped(job: Job, operands: Operands) -> Result:
     own = isinstance(job.cell, Cell)
-    weights = (
-        [*operands.weights.recurrent, *operands.own_weights] if own else getattr(job.cell, "weights", ())
-    )
+    cell_weights = getattr(job.cell, "weights", ())
+    weights = [*operands.weights.recurrent, *operands.own_weights] if own else cell_weights
     size = 4 * sum(math.prod(weight.shape) for weight in weights)
     chunk = max(1, min(_LONGEST_CHUNK, _CACHE_BYTES // max(size, 1)))
     return _run(job, operands, functools.partial(_scan, chunk=chunk), blend=True)

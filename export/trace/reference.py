@@ -51,9 +51,7 @@ class Reference:
         with as_export_error(failure), tf.device("CPU"):
             if eagerly:
                 return as_arrays(name_outputs(self._call(list(map(tf.constant, arrays)), values)))
-            shapes = (
-                [array.shape for array in arrays] if self.unrolls else [port.shape for port in self._ports]
-            )
+            shapes = [each.shape for each in (arrays if self.unrolls else self._ports)]
             return as_arrays(name_outputs(self._traced(shapes)(arrays, values)))
 
     def _call(self, tensors: Sequence[Any], values: Sequence[Any]) -> Any:

@@ -51,9 +51,8 @@ class Subject:
             self._chunked = Chunked(self._inputs, self._cells) if self.streaming else None
         self.timed = self._chunked.timed if self._chunked else self._inputs.likely_timed()
         self.sequence_outputs = self._chunked.sequence_outputs if self._chunked else []
-        self.inputs = (
-            self._with_length(options.length) if self.streaming or options.length else self._inputs.ports
-        )
+        has_length = self.streaming or options.length
+        self.inputs = self._with_length(options.length) if has_length else self._inputs.ports
         self.batch = self.inputs[0].shape[0]
         self.length = next((port.shape[1] for port in self.inputs if port.name in self.timed), None)
         states = self._chunked.states if self._chunked else []
@@ -145,9 +144,8 @@ class Subject:
     def _advance(self) -> Any:
         ports = [*self._with_length(None), *self._state_inputs]
         specs = {port.name: tf.TensorSpec(port.resized(0, None).shape, port.dtype) for port in ports}
-        return tf.function(
-            lambda tensors: self._call(plain.run, tensors), autograph=False
-        ).get_concrete_function(specs)
+        function = tf.function(lambda tensors: self._call(plain.run, tensors), autograph=False)
+        return function.get_concrete_function(specs)
 
     @property
     def _state_inputs(self) -> list[Port]:

@@ -51,9 +51,7 @@ def verify(
     cases: Sequence[Arrays] | None = None,
     opener: Opener = runners.open_bytes,
 ) -> Verdict:
-    pairs = (
-        list(default_cases(subject)) if cases is None else [(case, subject.reference(case)) for case in cases]
-    )
+    pairs = list(default_cases(subject)) if cases is None else [(c, subject.reference(c)) for c in cases]
     cases, expected = [case for case, _ in pairs], [outputs for _, outputs in pairs]
     actual = [joined(subject, run) for run in run_file(content, [_chunks(subject, c) for c in cases], opener)]
     sizes = [_size(subject, case) for case in cases]
@@ -140,9 +138,7 @@ def default_cases(subject: Subject) -> Iterator[tuple[Arrays, Arrays]]:
             failure = error
             continue
         if all(value.size for value in outputs.values()):
-            values_per_step = (
-                sum(value.size for value in (*case.values(), *outputs.values())) / batch / length
-            )
+            values_per_step = sum(v.size for v in (*case.values(), *outputs.values())) / batch / length
             yield case, outputs
     if not values_per_step:
         raise failure or ExportError(
@@ -191,11 +187,9 @@ def _error_but_for_chaos(
     tolerance: float,
 ) -> float | None:
     error = _determined_error(subject, case, expected, actual, scales, tolerance)
-    return (
-        max(error or 0.0, _windowed_error(subject, content, case, scales, opener))
-        if subject.streaming
-        else error
-    )
+    if not subject.streaming:
+        return error
+    return max(error or 0.0, _windowed_error(subject, content, case, scales, opener))
 
 
 def _windowed_error(

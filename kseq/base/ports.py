@@ -128,9 +128,8 @@ def by_name(names: Sequence[str], given: Any) -> dict[str, Any]:
         raise ValueError(f"The inputs are {list(names)}. Received {list(given)}.")
     if len(names) == 1 and not (isinstance(given, list | tuple) and given and hasattr(given[0], "shape")):
         return {names[0]: given}
-    values = (
-        given if isinstance(given, list | tuple) and len(given) == len(names) else keras.tree.flatten(given)
-    )
+    one_each = isinstance(given, list | tuple) and len(given) == len(names)
+    values = given if one_each else keras.tree.flatten(given)
     if len(values) != len(names):
         raise ValueError(f"There are {len(names)} inputs, {list(names)}. Received {len(values)}.")
     return dict(zip(names, values, strict=True))

@@ -111,9 +111,8 @@ class _Exporter(rebuilding.Rebuilder):
         for index, (layer, initial) in enumerate(zip(stack.layers, initial_states, strict=True)):
             whole, dropped = sequences or index < len(stack.layers) - 1, x
             if index and stack.dropout:
-                dropped = self._named(keras.layers.Dropout(stack.dropout, name=f"{layer.name}_dropout"))(
-                    x, **options
-                )
+                dropout = self._named(keras.layers.Dropout(stack.dropout, name=f"{layer.name}_dropout"))
+                dropped = dropout(x, **options)
             if isinstance(layer, Stacked):
                 output, final = self._stack(layer, dropped, initial, mask, whole, masked, options)
             else:

@@ -46,14 +46,12 @@ def read(job: Job, operands: Operands) -> TracedStep | str:
     """The step as it is now, or the reason that only the plain loop can run it. Refuses an impure one."""
     specs = step_shapes(job, operands)
     kind = job, specs, names_of(operands._replace(mask=None))
-    history = job.cell.compiled.get(kind) or job.cell.compiled.setdefault(
-        kind, _History(backend().logger(specs))
-    )
+    histories = job.cell.compiled
+    history = histories.get(kind) or histories.setdefault(kind, _History(backend().logger(specs)))
 
     def log() -> bytes | None:
-        return (
-            history.log(functools.partial(_observe, job, history.with_gradient)) if history.may_log else None
-        )
+        observe = functools.partial(_observe, job, history.with_gradient)
+        return history.log(observe) if history.may_log else None
 
     if (logged := log()) and (step := history.steps.get(logged)):
         return history.keep(logged, step)
@@ -92,9 +90,8 @@ def _trace(job: Job, specs: StepInputs) -> tuple[Findings, bool]:
         more = backend().trace(functools.partial(_observe, job, True), specs)
         return findings._replace(fingerprint=more.fingerprint, only_plain=more.only_plain), True
     except Exception as error:  # If the step itself is at fault, the plain loop raises it again.
-        return Findings(
-            only_plain=f"`step` cannot be traced for any batch ({plain_message(error)[:200]})"
-        ), False
+        cause = plain_message(error)[:200]
+        return Findings(only_plain=f"`step` cannot be traced for any batch ({cause})"), False
 
 
 def _translated(

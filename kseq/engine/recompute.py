@@ -42,9 +42,8 @@ class Recomputed:
             return self._passes.backward(operands, saved, d_result, wanted)
         wanted_of_part = wanted._replace(state=(True,) * len(operands.state))
         # The gradients that add up over the segments.
-        summed = map_tensors(lambda tensor, want: tensor if want else None, operands, wanted)._replace(
-            x=None, state=None
-        )
+        summed = map_tensors(lambda tensor, want: tensor if want else None, operands, wanted)
+        summed = summed._replace(x=None, state=None)
 
         def run_segment(carry: Any, frame: Any) -> tuple[Any, Any]:
             (d_state, totals), (index, start) = carry, frame

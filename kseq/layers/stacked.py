@@ -69,9 +69,8 @@ class Stacked(Recurrent):
         self.residual = residual
         self.dropout = arguments.rate("dropout", dropout)
         self.return_sequences = layers[-1].return_sequences if return_sequences is None else return_sequences
-        self.return_state = (
-            any(layer.return_state for layer in layers) if return_state is None else return_state
-        )
+        any_returns_state = any(layer.return_state for layer in layers)
+        self.return_state = any_returns_state if return_state is None else return_state
         self.stateful = any(layer.stateful for layer in layers)
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.skips: dict[str, RNN] = {}

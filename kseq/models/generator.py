@@ -60,9 +60,7 @@ class Generator(keras.Model):
 
     def call(self, inputs: Any) -> Any:
         names, decoder = self.input_names, self.model.decoder
-        parts = (
-            [inputs.get(name) for name in names] if isinstance(inputs, dict) else keras.tree.flatten(inputs)
-        )
+        parts = [*map(inputs.get, names)] if isinstance(inputs, dict) else keras.tree.flatten(inputs)
         if len(parts) != len(names) or any(part is None for part in parts):
             raise ValueError(f"This generator takes ({', '.join(names)}), in a tuple or a dict.")
         batch = dict(zip(names, parts, strict=True))

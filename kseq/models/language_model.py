@@ -114,9 +114,8 @@ class LanguageModel(TokenModel):
         started = self.decoder.step(ops.full((1,), END, "int32"), context).states
         rows = ops.zeros((ops.shape(tokens)[0], 1), started[0][0].dtype)
         context = context._replace(states=keras.tree.map_structure(lambda state: state + rows, started))
-        features = self.decoder.read(
-            tokens, ops.not_equal(tokens, PAD), context, training, held=True
-        ).features
+        mask = ops.not_equal(tokens, PAD)
+        features = self.decoder.read(tokens, mask, context, training, held=True).features
         return with_padding(ops.softmax(self.decoder.logits(features, training)))
 
     def get_config(self) -> dict[str, Any]:

@@ -163,9 +163,8 @@ class Chunked:
                 culprit = call.operation if sound else call.caller
                 break
         remedy = "Give the model whole sequences instead, or leave that work to the caller."
-        if getattr(culprit, "padding", None) in ("valid", "same", "causal") and hasattr(
-            culprit, "kernel_size"
-        ):
+        pads = getattr(culprit, "padding", None) in ("valid", "same", "causal")
+        if pads and hasattr(culprit, "kernel_size"):
             remedy = 'A Conv1D streams with `padding="causal"` and a stride of 1.'
         error = next((trial.error for trial in (whole, *parts) if trial.error), None)
         return CannotStream(

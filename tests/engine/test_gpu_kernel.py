@@ -48,7 +48,7 @@ def interpreted(config, inputs, x, row_widths, sequence_widths):
     import tensorflow as tf
 
     outputs = tf.numpy_function(run, [x, *inputs], [tf.float32] * len(shapes(*x.shape)), stateful=False)
-    return list(map(tf.ensure_shape, outputs, shapes(*x.shape)))
+    return list(map(tf.ensure_shape, tf.nest.flatten(outputs), shapes(*x.shape)))
 
 
 @pytest.fixture(autouse=True)

@@ -27,8 +27,7 @@ class CpuPasses(KernelPasses):
         return self.gradients(operands, saved, d_result, wanted, kernel)
 
     def _call(self, recipe: Recipe, tensors: Tensors) -> Tensors:
-        call = self.step.compiled.get(recipe) or self.step.compiled.setdefault(
-            recipe, backend().cpu_kernel(recipe)
-        )
+        calls = self.step.compiled
+        call = calls.get(recipe) or calls.setdefault(recipe, backend().cpu_kernel(recipe))
         outputs = call([tensors[argument.name] for argument in call.plan.inputs])
         return {argument.name: output for argument, output in zip(call.plan.outputs, outputs, strict=True)}

@@ -42,9 +42,7 @@ def _forward(recipe: Recipe, tensors: Tensors) -> Tensors:
     frames = swap_time_and_batch(({name: select(mask, tensors[name]) for name in names}, mask))
 
     def step(state: Sequence[Tensor], frame: tuple[Tensors, Tensor]) -> tuple[Sequence[Tensor], Tensor]:
-        given = (
-            tensors | frame[0] | {old.detail: value for old, value in zip(program.state, state, strict=True)}
-        )
+        given = tensors | frame[0] | dict(zip([old.detail for old in program.state], state, strict=True))
         values: dict[Node, Tensor] = {}
         for node in order:
             value = _value(node, [values[arg] for arg in node.args], given)

@@ -52,9 +52,8 @@ class Library:
     def __init__(self, module: ir.Module, cpu: Cpu) -> None:
         with _lock:
             triple = llvm.get_process_triple()
-            machine = llvm.Target.from_triple(triple).create_target_machine(
-                cpu.name, cpu.features, 2, jit=True
-            )
+            target = llvm.Target.from_triple(triple)
+            machine = target.create_target_machine(cpu.name, cpu.features, 2, jit=True)
             self._context = llvm.create_context()  # The global one would keep every constant for ever.
             parsed = llvm.parse_assembly(str(module), self._context)
             parsed.triple, parsed.data_layout = triple, str(machine.target_data)

@@ -39,9 +39,8 @@ class Sweep:
         self.cpu, self.vectors = cpu, Vectors(code, cpu.lanes)
         self.thread = code.args[1]
         self.scratch = invocation.workspace + space.shared + self.thread * space.per_thread
-        self.rows, self.positions, self.starts = (
-            Words(self.scratch + offset) for offset in (space.rows, space.positions, space.starts)
-        )
+        offsets = space.rows, space.positions, space.starts
+        self.rows, self.positions, self.starts = (Words(self.scratch + offset) for offset in offsets)
         self.mask = invocation.addresses.get("mask")
         saved = [argument for argument in plan.arguments if argument.kind == "history"]
         arrays = [(invocation.addresses[each.name], each.shape[0] * FLOAT) for each in saved]

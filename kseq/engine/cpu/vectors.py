@@ -148,9 +148,8 @@ class Vectors:
         r = self.multiply_add(n, -_LN2_LOW, self.multiply_add(n, -_LN2_HIGH, x))
         series = self._polynomial(r, [1 / math.factorial(k) for k in range(2, terms + 1)])
         bits = self.builder.shl(self.builder.bitcast(shifted, self._integers), self._each(23))
-        return self.builder.bitcast(bits, self.type), self.multiply_add(
-            series, self.apply("multiply", r, r), r
-        )
+        power = self.builder.bitcast(bits, self.type)
+        return power, self.multiply_add(series, self.apply("multiply", r, r), r)
 
     def _log(self, x: Vector) -> Vector:
         """n ln 2 + 2 atanh((m − 1) / (m + 1)), where x = m 2^n and m is within a factor of √2 of 1."""

@@ -40,9 +40,8 @@ class Workspace:
         self.sums = {name: self._reserve(*shape) for name, shape in self.sum_shapes.items()}
         self.summed = self.per_thread
         self.buffers = {n: self._reserve(CHUNK, n.width) for n in schedule.buffered if n not in plan.history}
-        self.rows, self.positions, self.starts = (
-            self._reserve(1, (CHUNK + 1) * WORD // FLOAT).offset for _ in range(3)
-        )
+        indices = (CHUNK + 1) * WORD // FLOAT
+        self.rows, self.positions, self.starts = (self._reserve(1, indices).offset for _ in range(3))
 
     def size(self, threads: Any) -> Any:
         return self.shared + threads * self.per_thread

@@ -110,9 +110,8 @@ class _Writer:
         last = code.value("r", "sub.s32", self.steps, 1)
 
         def frame(step: Register, ahead: int) -> str:
-            step = (
-                code.value("r", "min.s32", code.value("r", "add.s32", step, ahead), last) if ahead else step
-            )
+            if ahead:
+                step = code.value("r", "min.s32", code.value("r", "add.s32", step, ahead), last)
             return code.value(
                 "r", "add.s32", first_frame, code.value("r", "sub.s32", last, step) if plan.reverse else step
             )

@@ -56,9 +56,8 @@ class OpCall(CpuCall):
             return run_eagerly(_NAME, inputs, count, ("Tin", types, "N", count, "kernel", self.key))[:-1]
         values: Any = {"Tin": {"list": {"type": types}}, "N": {"i": count}, "kernel": {"i": self.key}}
         attributes = {name: tf.compat.v1.AttrValue(**value) for name, value in values.items()}
-        outputs = (
-            tf.compat.v1.get_default_graph().create_op(_NAME, list(inputs), attrs=attributes).outputs[:-1]
-        )
+        graph = tf.compat.v1.get_default_graph()
+        outputs = graph.create_op(_NAME, list(inputs), attrs=attributes).outputs[:-1]
         for output, argument in zip(outputs, self.plan.outputs, strict=True):
             output.set_shape(argument.full_shape(*inputs[0].shape[:2]))
         return outputs

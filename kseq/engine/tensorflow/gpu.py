@@ -54,10 +54,8 @@ def launch(
         )
         lines.append(f"%size{axis} = stablehlo.reshape %n{axis} : (tensor<i32>) -> tensor<1xi32>")
     for i, shape in enumerate(shapes):
-        sizes, kind = (
-            [*(f"%size{axis}" for axis in range(len(shape) - 1)), f"%width{i}"],
-            _type([len(shape)], "i32"),
-        )
+        sizes = [*(f"%size{axis}" for axis in range(len(shape) - 1)), f"%width{i}"]
+        kind = _type([len(shape)], "i32")
         lines.append(f"%width{i} = stablehlo.constant dense<{shape[-1]}> : tensor<1xi32>")
         signature = f"({', '.join(['tensor<1xi32>'] * len(shape))}) -> {kind}"
         lines.append(f"%shape{i} = stablehlo.concatenate {', '.join(sizes)}, dim = 0 : {signature}")

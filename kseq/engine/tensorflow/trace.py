@@ -67,13 +67,8 @@ def logger(specs: StepInputs) -> Callable[[Callable[..., Any]], bytes | None]:
     @functools.cache
     def made_up() -> StepInputs:
         """One row. No two inputs are alike, so a copy of one, which no operation shows, is known by value."""
-        random = np.random.default_rng(0)
-        return map_tensors(
-            lambda spec: tf.constant(
-                random.uniform(0.1, 0.9, [n or 1 for n in spec.shape]).astype(spec.dtype)
-            ),
-            specs,
-        )
+        draw = functools.partial(np.random.default_rng(0).uniform, 0.1, 0.9)
+        return map_tensors(lambda s: tf.constant(draw([n or 1 for n in s.shape]).astype(s.dtype)), specs)
 
     def log(function: Callable[..., Any]) -> bytes | None:
         if not tf.executing_eagerly():

@@ -45,12 +45,14 @@ class GraphTranslator(Translator):
         return self.known[tensor.name]
 
     def mixes_rows(self) -> bool:
-        return any(
-            any(t.name in self._of_rows and t.dtype.is_floating for t in op.inputs)
-            and any(t.dtype.is_floating and t.shape.is_fully_defined() for t in op.outputs)
-            and op.type != "IdentityN"
-            for op in self._function.graph.get_operations()
-        )
+        graph = self._function.graph
+        values = {tensor.name for tensor in graph.inputs} & self._of_rows  # But not the rows' shape
+        for op in graph.get_operations():
+            if op.type not in ("Shape", "Size") and any(tensor.name in values for tensor in op.inputs):
+                if op.type != "IdentityN" and any(tensor.shape.is_fully_defined() for tensor in op.outputs):
+                    return True
+                values.update(tensor.name for tensor in op.outputs)
+        return False
 
     def evaluator(self, keys: Sequence[str]) -> Callable[..., Sequence[Tensor]]:
         return self._function.prune(self.weights, list(map(self._function.graph.get_tensor_by_name, keys)))
@@ -110,9 +112,8 @@ class GraphTranslator(Translator):
     def _first_column(self, op: tf.Operation) -> int | None:
         """Where a slice starts, if it takes every row and a run of columns."""
         begin, _, strides = (self._static(tensor).tolist() for tensor in list(op.inputs)[1:])
-        whole_rows = (
-            op.get_attr("ellipsis_mask") == 1 or op.get_attr("begin_mask") & op.get_attr("end_mask") & 1
-        )
+        open_ended = op.get_attr("begin_mask") & op.get_attr("end_mask") & 1
+        whole_rows = op.get_attr("ellipsis_mask") == 1 or open_ended
         if (
             not whole_rows
             or strides != [1, 1]

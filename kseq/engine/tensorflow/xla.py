@@ -113,9 +113,8 @@ class _Padded:
             return self._compiled.forward(operands, save)
         padding = Padding(operands.x, rows=self._step.program is not None)
         result, saved = self._compiled.forward(padding.operands(operands), save, padding.bound)
-        return Result(
-            map_tensors(padding.cut_sequence, result.outputs), map_tensors(padding.cut, result.state)
-        ), saved
+        outputs = map_tensors(padding.cut_sequence, result.outputs)
+        return Result(outputs, map_tensors(padding.cut, result.state)), saved
 
     def backward(self, operands: Operands, saved: Any, d_result: Result, wanted: Operands) -> Operands:
         if self._is_exact(operands.x):

@@ -319,9 +319,8 @@ class XlaLoop:
                     lambda a, v: primitives.overwrite(a, v, start, axis), carried[1], kept
                 )
 
-            return (
-                carried if isinstance(turns, int) and not turns else primitives.repeat(turn, carried, turns)
-            )
+            none = isinstance(turns, int) and not turns
+            return carried if none else primitives.repeat(turn, carried, turns)
 
         room = (*self.directions, length + extra, leading[-1])
         kept = take(carry, 0, 1)[1]  # For its structure and widths. The compiler drops the work.
