@@ -11,7 +11,7 @@ from keras import ops
 
 from kseq.base import arguments
 from kseq.base.trees import Shape, Tensor
-from kseq.cells import precision, products
+from kseq.cells import precision, products, settings
 from kseq.cells.gate import Gate, Layout, RunningGate, SurveyingGate
 from kseq.cells.store import GateStore, GateWeights
 from kseq.private.keras import children, layers_in, never_autocast, show_to_checkpoints
@@ -41,6 +41,7 @@ class _Progress:
         self.layouts: dict[bool, Layout] = {}
         self.store: GateStore | None = None
         self.compiled: dict[Any, Any] = {}
+        self.settings: dict[str, Any] = {}  # The arguments that are attributes too, as they were at first
 
 
 def option_names(cell_class: type) -> frozenset[str]:
@@ -60,12 +61,15 @@ def _then_make_gates(build: Callable[..., None]) -> Callable[..., None]:
             return
         self.input_dim = features
         self._set_precision_of_parts()
+        changed_before = settings.changed(self)
         self._progress.depth += 1
         try:
             with precision.default_policy(self.state_dtype):
                 build(self, *args, **kwargs)
         finally:
             self._progress.depth -= 1
+        for name in settings.changed(self).keys() - changed_before.keys():
+            del self._progress.settings[name]  # `build` will change it again when the cell is loaded.
         if not self._progress.depth:
             self._gate_store()
 
@@ -105,6 +109,8 @@ class Cell(arguments.SavesArguments):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if not cls.__init__.__module__.startswith("kseq.") and "__init__" in vars(cls):
+            cls.__init__ = settings.noting_settings(cls.__init__)  # type: ignore[method-assign]
         if not hasattr(cls.build, "makes_gates"):
             cls.build = _then_make_gates(cls.build)  # type: ignore[method-assign]
 
@@ -157,7 +163,8 @@ class Cell(arguments.SavesArguments):
     def constructor_arguments(self) -> dict[str, Any]:
         given = super().constructor_arguments()
         if not type(self).__init__.__module__.startswith("kseq."):
-            return given  # A user's constructor may fix some options, or keep them in another form.
+            # A user's constructor may fix some options, or keep them in another form.
+            return given | settings.changed(self)
         return given | {name: getattr(self, name) for name in sorted(option_names(type(self)))}
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,5 +1,6 @@
 """The plain loop: any cell, in ordinary operations that the backend differentiates and converters accept."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from kseq.cells import products
 from kseq.cells.cell import Cell
 from kseq.engine.backend import ScanStep, backend
 from kseq.engine.job import Job, Operands, Result, take_step
-from kseq.private.keras import layers_in
+from kseq.private.keras import inner_scope, layers_in
 
 Scan = Callable[[ScanStep, Any, Any, bool], tuple[Any, Any]]  # As `Backend.scan`
 # Is called within each step of a kseq cell, with what its gates recorded.
@@ -67,19 +68,27 @@ def _run_keras_cell(job: Job, operands: Operands, scan: Scan) -> Result:
         new = keras.tree.pack_sequence_as(state, keras.tree.flatten(new))
         return output, map_tensors(lambda value, old: ops.cast(value, old.dtype), new, state)
 
+    # JAX's loop cannot assign, so it carries what a cell may: its seeds and moving averages.
+    assigns = job.training and keras.backend.backend() == "jax"
+    carried = getattr(cell, "non_trainable_variables", []) if assigns else []
+
     def step(carry: Any, frame: Any) -> tuple[Any, Any]:
-        x, valid = frame
-        new = select(valid, call(x, carry[1]), carry)
-        return new, new[0] if job.sequences else None
+        (x, valid), (old, values) = frame, carry
+        with inner_scope(list(zip(carried, values, strict=True))) if carried else contextlib.nullcontext():
+            new = select(valid, call(x, old[1]), old)
+            return (new, [variable.value for variable in carried]), new[0] if job.sequences else None
 
     # This first call gives the output's shape, and has Keras's cells draw their dropout outside the loop.
     blank = map_tensors(lambda x: ops.zeros((ops.shape(x)[0], *ops.shape(x)[2:]), x.dtype), operands.x)
     try:
         zeros = map_tensors(ops.zeros_like, call(blank, operands.state)[0])
         frames = swap_time_and_batch((select(operands.mask, operands.x), operands.mask))
-        (last, state), outputs = scan(step, (zeros, operands.state), frames, job.reverse)
+        start = (zeros, operands.state), [variable.value for variable in carried]
+        ((last, state), values), outputs = scan(step, start, frames, job.reverse)
     finally:
         _forget_dropout(cell)
+    for variable, value in zip(carried, values, strict=True):
+        variable.assign(value)
     return Result(
         select(operands.mask if job.zero_masked else None, swap_time_and_batch(outputs)), state, last
     )

@@ -1,6 +1,6 @@
 """Every function that a step may use, as nodes, with its names in TensorFlow's graphs and in jaxprs.
 
-Each keeps NaN a NaN, and splits ties as TensorFlow does.
+Each keeps NaN a NaN, and at a kink has the slope that its backend gives it.
 """
 
 import functools
@@ -43,7 +43,11 @@ def relu(a: Node, below: Value = 0) -> Node:
 
 
 def elu(a: Node, alpha: float = 1) -> Node:
-    return relu(a, alpha * apply("expm1", where(less(0, a), 0, a)))
+    return where(less(a, 0), alpha * apply("expm1", where(less(a, 0), a, 0)), a)
+
+
+def _sharing_ties(extreme: Build) -> Build:
+    return lambda a, b: where(apply("equal", a, b), 0.5 * a + 0.5 * b, extreme(a, b))
 
 
 def softplus(a: Node) -> Node:
@@ -102,10 +106,13 @@ _ELEMENTWISE: list[tuple[Build, str, str]] = [
     (lambda a: -apply("floor", -a), "Ceil", "ceil"),
     (round_to_even, "Round", "round_to_even"),
     (power, "Pow", "pow"),
-    (absolute, "Abs", "abs"),
+    (absolute, "Abs", ""),
+    (lambda a: where(less(a, 0), -a, a), "", "abs"),
     (sign, "Sign", "sign"),
-    (maximum, "Maximum", "max"),
-    (minimum, "Minimum", "min"),
+    (maximum, "Maximum", ""),
+    (minimum, "Minimum", ""),
+    (_sharing_ties(maximum), "", "max"),
+    (_sharing_ties(minimum), "", "min"),
     (less, "Less", "lt"),
     (lambda a, b: less(b, a), "Greater", "gt"),
     (_primitive("less_equal"), "LessEqual", "le"),

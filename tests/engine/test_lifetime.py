@@ -112,6 +112,18 @@ for units, (owner, name) in enumerate([(processor.Library, "__init__")] * 2 + [(
     except KeyboardInterrupt:
         losses = [model.train_on_batch(x, x[:, 0, :1]) for _ in range(5)]
         assert losses[-1] < losses[0]
+
+class Finalized:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+try:
+    Finalized()
+    for _ in range(500):
+        time.sleep(0.01)
+    raise SystemExit("The interrupt in a finalizer was lost.")
+except KeyboardInterrupt:
+    pass
 """
 
 

@@ -1,5 +1,6 @@
 """A step is known by its trace: what it reads may change, and what it does is seen however rarely."""
 
+import copy
 import functools
 import gc
 import random
@@ -10,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
+from step_operations import ACTIVATIONS
 from support import assert_close, differentiator, normal, ready
 
 import kseq
@@ -301,3 +303,75 @@ def test_each_thread_keeps_its_own_path():
     for thread in threads:
         thread.join()
     assert (paths, layer.execution.path) == ({"plain": "plain", "xla": "xla"}, "native")
+
+
+class Scaled(kseq.Cell):
+    gates = ("a",)
+
+    def __init__(self, units, gain=1.0, shift=(0.0, 0.1), doubled=1.0, late=1.0, **kwargs):
+        super().__init__(units, **kwargs)
+        self.gain, self.shift, self.doubled, self.late = np.float32(gain), shift, doubled, late
+        self.doubled *= 2
+
+    def build(self, input_shape):
+        self.late *= 3
+
+    def step(self, gate, state):
+        return (self.gain * gate("a", state[0], ops.tanh) * self.doubled / self.late + self.shift[1],)
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_a_changed_argument_is_saved_and_one_that_the_cell_changes_itself_is_not(built, tmp_path):
+    layer = kseq.RNN(Scaled(2, 0.1, late=2.0))
+    if built:
+        ready(layer)
+    layer.cell.gain, layer.cell.shift, layer.cell.dropout = np.float32(0.7), (0.0, 0.4), 0.25
+    model = keras.Sequential([keras.Input((None, 3)), layer])
+    model.save(tmp_path / "a.keras")
+    loaded = keras.saving.load_model(tmp_path / "a.keras", {"Scaled": Scaled})
+    for other in loaded, copy.deepcopy(model):
+        assert_close(other(X), model(X))
+        assert (other.layers[0].cell.late, other.layers[0].cell.dropout) == (6.0, 0.25)
+
+
+def test_a_kink_has_the_slope_that_the_backend_gives_it():
+    functions = [
+        *map(keras.activations.get, ACTIVATIONS),
+        *(ops.abs, lambda a: ops.clip(a, 0, 1), lambda a: ops.maximum(a, 2 * a) + ops.minimum(a, 0)),
+    ]
+
+    class Kinks(kseq.Cell):
+        state_names = tuple(f"s{i}" for i in range(len(functions)))
+
+        def step(self, gate, state):
+            return tuple(function(gate.x) for function in functions)
+
+    kinks = np.array([[[0, 0.5, -0.5, 1, -1, 3, -3, 6]]] * len(functions), "float32")
+    layer = ready(kseq.RNN(Kinks(8), return_state=True), features=8)
+    # Row i is differentiated through function i alone.
+    cotangents = [
+        np.repeat(row[:, None], 8, 1) for row in np.eye(len(functions) + 1, len(functions), -1, "float32")
+    ]
+    found = differentiator(layer, "eager")(cotangents, kinks)
+    assert layer.execution.path == "native"
+    with kseq.use_path("plain"):
+        assert_close(found, differentiator(layer, "eager")(cotangents, kinks))
+
+
+def test_a_keras_cell_that_holds_dropout_draws_anew_at_each_step_and_call():
+    class Dropping(keras.layers.Layer):
+        state_size = 3
+
+        def __init__(self):
+            super().__init__()
+            self.dropout = keras.layers.Dropout(0.5, seed=1)
+
+        def call(self, x, state, training=False):
+            return self.dropout(x, training=training), state
+
+    layer, ones = kseq.RNN(Dropping(), return_sequences=True), np.ones((16, 2, 3), "float32")
+    first, second = (np.asarray(layer(ones, training=True)) for _ in range(2))
+    assert set(first.flat) == {0, 2} and (first != second).any() and (first[:, 0] != first[:, 1]).any()
+    model = keras.Sequential([keras.Input((2, 3)), layer, keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    assert np.isfinite(model.train_on_batch(ones, ones[..., :1]))

@@ -87,8 +87,8 @@ def test_padding_does_not_hide_a_state_of_another_batch_size():
 
 
 def test_constants_of_ever_new_shapes_stop_being_compiled_for():
-    layer, paths = ready(kseq.RNN(AttendingCell(2)), constants=[normal(1, 1, 2)]), []
-    for positions in range(1, 7):
+    layer, paths = ready(kseq.RNN(AttendingCell(2)), constants=[normal(1, 2, 2)]), []
+    for positions in range(2, 8):
         specs = tf.TensorSpec([1, 3, 3]), tf.TensorSpec([1, positions, 2])
         tf.function(lambda x, memory: layer(x, constants=[memory])).get_concrete_function(*specs)
         paths.append(layer.execution.path)

@@ -67,7 +67,7 @@ def _wanted_gradients(
 
         def second_order(*upstream: Tensor) -> list[Tensor | None]:
             return _pulled(
-                lambda both: chosen(_pulled(ordinary, *both, wanted)),
+                lambda both: chosen(_pulled(ordinary, both[0], both[1], wanted)),
                 with_tensors(arguments, tensors),
                 list(map(_dense, upstream, gradients)),
                 [tensor.dtype.is_floating for tensor in tensors],

@@ -67,7 +67,7 @@ def logger(specs: StepInputs) -> Callable[[Callable[..., Any]], bytes | None]:
     @functools.cache
     def made_up() -> StepInputs:
         """One row. No two inputs are alike, so a copy of one, which no operation shows, is known by value."""
-        draw = functools.partial(np.random.default_rng(0).uniform, 0.1, 0.9)
+        draw: Any = functools.partial(np.random.default_rng(0).uniform, 0.1, 0.9)
         return map_tensors(lambda s: tf.constant(draw([n or 1 for n in s.shape]).astype(s.dtype)), specs)
 
     def log(function: Callable[..., Any]) -> bytes | None:
