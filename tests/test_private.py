@@ -38,6 +38,7 @@ OWNERS = [
     (lambda: model().inputs[0], "_keras_history"),
     (lambda: model().layers[0], "_outbound_nodes"),
     (lambda: keras.src.backend, "compute_output_spec"),
+    (tf.Graph, "_as_graph_def _get_function"),
     (concrete, "_call_flat _inference_function"),
     (lambda: concrete()._inference_function, "_call_options"),
 ]
@@ -76,6 +77,7 @@ def test_every_patched_function_is_defined_where_it_is_patched():
 
     constants = (vars(of_keras) | vars(of_tensorflow)).items()
     patched = [value for name, value in constants if name.isupper() and isinstance(value, tuple)]
+    patched.remove(of_tensorflow.NAMES_OF_A_TRACE)
     patched += [*of_keras.without_cudnn(), *of_keras.fewer_checks(), *of_keras.all_in_float32()]
     assert len(patched) > 15
     assert [(owner, name) for owner, name in patched if name not in vars(owner)] == []
@@ -89,6 +91,7 @@ def test_every_private_attribute_is_checked_above():
     }
     # These are only looked for: nothing breaks when one is gone.
     optional = {"_can_attempt_fused", "_lower_using_switch_merge", "_XlaMustCompile", "_noinline", "_src"}
+    optional |= {"_gradient_op_type", "_user_specified_name", "_class"}
     assert used - optional == {name for name in ATTRIBUTES if name.startswith("_")}
 
 

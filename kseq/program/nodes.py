@@ -53,25 +53,25 @@ class Node:
         node.op, node.args, node.width, node.detail = op, tuple(args), width, detail
         return cls._interned.setdefault((op, node.args, width, repr(detail)), node)
 
-    def __add__(self, other: "Value") -> "Node":
+    def __add__(self, other: "NodeOrNumber") -> "Node":
         return apply("add", self, other)
 
     def __radd__(self, other: float) -> "Node":
         return apply("add", other, self)
 
-    def __sub__(self, other: "Value") -> "Node":
+    def __sub__(self, other: "NodeOrNumber") -> "Node":
         return apply("subtract", self, other)
 
     def __rsub__(self, other: float) -> "Node":
         return apply("subtract", other, self)
 
-    def __mul__(self, other: "Value") -> "Node":
+    def __mul__(self, other: "NodeOrNumber") -> "Node":
         return apply("multiply", self, other)
 
     def __rmul__(self, other: float) -> "Node":
         return apply("multiply", other, self)
 
-    def __truediv__(self, other: "Value") -> "Node":
+    def __truediv__(self, other: "NodeOrNumber") -> "Node":
         return apply("divide", self, other)
 
     def __rtruediv__(self, other: float) -> "Node":
@@ -81,7 +81,7 @@ class Node:
         return apply("negate", self)
 
 
-Value = Node | float
+NodeOrNumber = Node | float
 
 
 def leaf(kind: str, name: str, width: int) -> Node:
@@ -92,7 +92,7 @@ def number(value: float) -> Node:
     return Node("number", (), 1, float(value))
 
 
-def apply(op: str, *values: Value) -> Node:
+def apply(op: str, *values: NodeOrNumber) -> Node:
     """An element-wise operation."""
     args = [value if isinstance(value, Node) else number(value) for value in values]
     return Node(op, args, max(arg.width for arg in args))

@@ -7,18 +7,18 @@ import functools
 from collections.abc import Callable
 
 from kseq.program import nodes
-from kseq.program.nodes import Node, Value, apply
+from kseq.program.nodes import Node, NodeOrNumber, apply
 
-Build = Callable[..., Node]
+Composite = Callable[..., Node]
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
-def less(a: Value, b: Value) -> Node:
+def less(a: NodeOrNumber, b: NodeOrNumber) -> Node:
     return apply("less", a, b)
 
 
-def where(condition: Node, a: Value, b: Value) -> Node:
+def where(condition: Node, a: NodeOrNumber, b: NodeOrNumber) -> Node:
     return apply("select", condition, a, b)
 
 
@@ -38,7 +38,7 @@ def absolute(a: Node) -> Node:
     return a * sign(a)
 
 
-def relu(a: Node, below: Value = 0) -> Node:
+def relu(a: Node, below: NodeOrNumber = 0) -> Node:
     return where(apply("less_equal", a, 0), below, a)
 
 
@@ -46,7 +46,7 @@ def elu(a: Node, alpha: float = 1) -> Node:
     return where(less(a, 0), alpha * apply("expm1", where(less(a, 0), a, 0)), a)
 
 
-def _sharing_ties(extreme: Build) -> Build:
+def _sharing_ties(extreme: Composite) -> Composite:
     return lambda a, b: where(apply("equal", a, b), 0.5 * a + 0.5 * b, extreme(a, b))
 
 
@@ -81,11 +81,11 @@ def round_to_even(a: Node) -> Node:
     return up - apply("equal", up - a, 0.5) * odd
 
 
-def _primitive(op: str) -> Build:
+def _primitive(op: str) -> Composite:
     return functools.partial(apply, op)
 
 
-_ELEMENTWISE: list[tuple[Build, str, str]] = [
+_ELEMENTWISE: list[tuple[Composite, str, str]] = [
     *((_primitive(name), name.capitalize(), name) for name in nodes.FUNCTIONS - {"sigmoid"}),
     (_primitive("sigmoid"), "Sigmoid", "logistic"),
     (lambda first, *rest: sum(rest, first), "Add AddV2 AddN BiasAdd", "add"),
@@ -131,7 +131,7 @@ _ELEMENTWISE: list[tuple[Build, str, str]] = [
     (lambda a, b: b + softplus(a - b), "", "logaddexp"),
     (lambda a: a / (1 + absolute(a)), "Softsign", ""),
 ]
-_ACROSS_A_ROW: list[tuple[Build, str, str]] = [
+_ACROSS_A_ROW: list[tuple[Composite, str, str]] = [
     (lambda a: nodes.reduce("sum", a), "Sum", "reduce_sum"),
     (lambda a: nodes.reduce("sum", a) * (1 / a.width), "Mean", ""),
     (lambda a: nodes.reduce("largest", a), "Max", "reduce_max"),
