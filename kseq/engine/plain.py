@@ -73,18 +73,18 @@ def _run_keras_cell(job: Job, operands: Operands, scan: Scan) -> Result:
     carried = getattr(cell, "non_trainable_variables", []) if assigns else []
 
     def step(carry: Any, frame: Any) -> tuple[Any, Any]:
-        (x, valid), (old, values) = frame, carry
+        (x, valid), old, values = frame, carry[:2], carry[2]
         with inner_scope(list(zip(carried, values, strict=True))) if carried else contextlib.nullcontext():
             new = select(valid, call(x, old[1]), old)
-            return (new, [variable.value for variable in carried]), new[0] if job.sequences else None
+            return (*new, [variable.value for variable in carried]), new[0] if job.sequences else None
 
     # This first call gives the output's shape, and has Keras's cells draw their dropout outside the loop.
     blank = map_tensors(lambda x: ops.zeros((ops.shape(x)[0], *ops.shape(x)[2:]), x.dtype), operands.x)
     try:
         zeros = map_tensors(ops.zeros_like, call(blank, operands.state)[0])
         frames = swap_time_and_batch((select(operands.mask, operands.x), operands.mask))
-        start = (zeros, operands.state), [variable.value for variable in carried]
-        ((last, state), values), outputs = scan(step, start, frames, job.reverse)
+        start = zeros, operands.state, [variable.value for variable in carried]
+        (last, state, values), outputs = scan(step, start, frames, job.reverse)
     finally:
         _forget_dropout(cell)
     for variable, value in zip(carried, values, strict=True):

@@ -74,9 +74,11 @@ def logger(specs: StepInputs) -> Callable[[Callable[..., Any]], bytes | None]:
         if not tf.executing_eagerly():
             return None
         try:
-            with tf.device("CPU"), logging_operations() as operations:
-                results = tensors_of(function(made_up()))
-            return _digest(tensors_of(made_up()), [*operations, ("results", results, (), ())])
+            with tf.device("CPU"):
+                given = made_up()  # Once: threads that race to make it each get their own.
+                with logging_operations() as operations:
+                    results = tensors_of(function(given))
+            return _digest(tensors_of(given), [*operations, ("results", results, (), ())])
         except Exception:  # The graph will show what is the matter.
             return None
 
