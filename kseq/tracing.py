@@ -148,7 +148,7 @@ def _walk(run: _Run, nudges: tuple[Tensor, ...] = ()) -> tuple[Any, Any, dict[st
             state = carry if is_ours else carry[1]  # A Keras cell carries its last output too.
             if nudges:
                 state = map_tensors(ops.add, state, keras.tree.pack_sequence_as(state, frame[1]))
-            return state if is_ours else (carry[0], state), (kept, state, dict(records))
+            return state if is_ours else (carry[0], state, *carry[2:]), (kept, state, dict(records))
 
         carry, (kept, *seen) = backend().scan(watched, carry, (frames, list(nudges)), reverse)
         history.extend(swap_time_and_batch(seen))
