@@ -1,26 +1,23 @@
 """The two exporters: check the options, build, verify, and only then write."""
 
-import dataclasses
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from kseq.base.walking import any_layer_has
-from kseq.export import files, pipeline
-from kseq.export.copies import build_from_copy
+from kseq.export import files, pipeline, routes
 from kseq.export.errors import ExportError
-from kseq.export.options import Options
-from kseq.export.report import Artifact, Report
+from kseq.export.micro import interpreter
+from kseq.export.options import INTEGER_MODES, Options
+from kseq.export.report import Report
 from kseq.export.runtime import worker
 
 
 def to_tflite(
     model: Any,
     path: str | os.PathLike[str],
-    streaming: bool = False,
+    streaming: bool | None = None,
     quantize: str | None = None,
     calibration: Any = None,
     target: str | None = None,
@@ -34,25 +31,42 @@ def to_tflite(
         model: A Sequential, functional or subclassed Keras model, or a kseq model. It is left unchanged.
         path: The file to write. If the export fails, it is left as it was.
         streaming: Add an input `state_in_<name>` and an output `state_out_<name>` for each state, so that a
-            sequence can be fed in chunks. A model with stateful layers always streams.
+            sequence can be fed in chunks. A model with stateful layers always streams. By default, so
+            does one for `target="micro"` that can, and no other.
         quantize: "dynamic", "float16", "int8" or "int16x8".
         calibration: For "int8" and "int16x8": whole input sequences, as an array or an iterable.
-        target: "micro" makes a streaming file for TFLite Micro, of one row and one frame, and a C header.
+        target: "micro" makes a file of one row for TFLite Micro, and a C header.
         length: Fixes the number of steps that a call takes.
         example_inputs: A batch of inputs, where the shapes are not known or random values would not do.
-        tolerance: The largest error to accept, relative to the largest output. For float it is 1e-4.
+        tolerance: The largest error to accept. In float it is 1e-4 of the largest output. In a quantized file
+            it is 0.1 of how much each output varies, or 0.02 for "float16".
 
     Raises:
         ExportError: If the model cannot be exported so, or the file does not match it.
     """
     options = Options(Path(path), streaming, quantize, calibration, target, length, example_inputs, tolerance)
-    return _export(model, options, pipeline.build_tflite, ".onnx")
+    if target and quantize not in (None, *INTEGER_MODES):
+        raise ExportError(
+            f'TFLite Micro has no kernels for `quantize="{quantize}"`. Use "int8", "int16x8" or None.'
+        )
+    if quantize in INTEGER_MODES and calibration is None:
+        raise ExportError(
+            f'`quantize="{quantize}"` needs `calibration`: some whole input sequences, from which the ranges '
+            'of the state are found. With no data, use `quantize="dynamic"`.'
+        )
+    if target:
+        if options.path.suffix.lower() == ".h":
+            raise ExportError(
+                f"{options.path.name!r} is the name that the C header will have. End the model's in .tflite."
+            )
+        interpreter.require_interpreter()
+    return _export(model, options, routes.to_tflite, ".onnx")
 
 
 def to_onnx(
     model: Any,
     path: str | os.PathLike[str],
-    streaming: bool = False,
+    streaming: bool | None = None,
     quantize: str | None = None,
     calibration: Any = None,
     target: str | None = None,
@@ -69,10 +83,10 @@ def to_onnx(
     if target or quantize not in (None, "dynamic"):
         given = f"target={target!r}" if target else f"quantize={quantize!r}"
         raise ExportError(f'`{given}` is for TFLite: use `to_tflite`. ONNX files take `quantize="dynamic"`.')
-    return _export(model, options, pipeline.build_onnx, ".tflite")
+    return _export(model, options, routes.to_onnx, ".tflite")
 
 
-def _export(model: Any, options: Options, build: Callable[[Any, Options], Artifact], foreign: str) -> Report:
+def _export(model: Any, options: Options, route_for: pipeline.RouteFor, foreign: str) -> Report:
     if not isinstance(model, keras.layers.Layer):
         raise ExportError(
             f"`model` must be a Keras model. Received a {type(model).__name__}. Open a saved one with "
@@ -83,10 +97,7 @@ def _export(model: Any, options: Options, build: Callable[[Any, Options], Artifa
             f"The name {options.path.name!r} is that of another kind of file. Change its ending."
         )
     files.check_writable(options.path)
-    if options.target or any_layer_has(model, "stateful"):
-        options = dataclasses.replace(options, streaming=True)
     worker.start()
-    on_tensorflow = keras.backend.backend() == "tensorflow"
-    artifact = build(model, options) if on_tensorflow else build_from_copy(build, model, options)
+    artifact = pipeline.export(model, options, route_for)
     files.write_all({**artifact.companions, options.path: artifact.content})
     return artifact.report

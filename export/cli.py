@@ -47,11 +47,13 @@ def _parser() -> argparse.ArgumentParser:
     export.set_defaults(command=_export)
     export.add_argument("model", type=Path, help="a .keras file")
     export.add_argument("out", type=Path, help="the .tflite or .onnx file to write")
-    export.add_argument("--streaming", action="store_true", help="pass the state in and out, to feed chunks")
+    export.add_argument(
+        "--streaming", action=argparse.BooleanOptionalAction, help="pass the state in and out, to feed chunks"
+    )
     export.add_argument("--quantize", choices=QUANTIZATIONS)
     arrays = "a .npy file, or a .npz file with an array for each input"
     export.add_argument("--calibration", type=Path, metavar="FILE", help=f"whole input sequences: {arrays}")
-    export.add_argument("--target", choices=["micro"], help="stream on TFLite Micro, and write a C header")
+    export.add_argument("--target", choices=["micro"], help="run on TFLite Micro, and write a C header")
     export.add_argument("--length", type=int, help="fix the number of steps that a call takes")
     export.add_argument("--example-inputs", type=Path, metavar="FILE", help=f"valid inputs: {arrays}")
     export.add_argument("--tolerance", type=float, help="the largest relative error to accept")
@@ -112,7 +114,7 @@ def _arrays(path: Path | None) -> Any:
     if path is None:
         return None
     with as_export_error(f"Cannot read {str(path)!r} as a .npy or .npz file of numbers: "):
-        loaded = np.load(path)
+        loaded = np.load(path, mmap_mode="r")
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:

@@ -10,6 +10,10 @@ class ExportError(ValueError):
     """The model could not be exported, or the result did not match it. The destination is as it was."""
 
 
+class ToolFailure(ExportError):
+    """A converter or a runtime failed in words of its own, which are kept in the cause."""
+
+
 @contextlib.contextmanager
 def as_export_error(prefix: str = "") -> Iterator[None]:
     """Users' layers and the converters may raise anything."""

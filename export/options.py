@@ -7,13 +7,14 @@ from typing import Any
 
 from kseq.export.errors import ExportError
 
-QUANTIZATIONS = ("dynamic", "float16", "int8", "int16x8")
+INTEGER_MODES = ("int8", "int16x8")
+QUANTIZATIONS = ("dynamic", "float16", *INTEGER_MODES)
 
 
 @dataclass(frozen=True)
 class Options:
     path: Path
-    streaming: bool = False
+    streaming: bool | None = None
     quantize: str | None = None
     calibration: Any = None
     target: str | None = None
@@ -25,8 +26,8 @@ class Options:
         def refuse(name: str, accepted: str) -> ExportError:
             return ExportError(f"`{name}` must be {accepted}. Received: {name}={getattr(self, name)!r}")
 
-        if self.streaming not in (True, False):
-            raise refuse("streaming", "True or False")
+        if self.streaming not in (True, False, None):
+            raise refuse("streaming", "True, False or None")
         if self.quantize not in (None, *QUANTIZATIONS):
             raise refuse("quantize", f"None or one of {QUANTIZATIONS}")
         if self.target not in (None, "micro"):
@@ -39,6 +40,10 @@ class Options:
             raise ExportError(
                 '`calibration` serves quantization. Pass `quantize="int8"` or "int16x8" with it.'
             )
+
+    @property
+    def header(self) -> Path:
+        return self.path.with_suffix(".h")
 
 
 def _is(value: Any, kind: type) -> bool:

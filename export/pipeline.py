@@ -1,193 +1,127 @@
-"""The stages of each kind of export, in order: trace, convert, quantize, verify, report."""
+"""The stages of every export, in order: trace, convert, quantize, verify, and report or refuse."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+import keras
+
+from kseq.base.walking import any_layer_has
 from kseq.convert import QuantizationAware
-from kseq.engine import Job, Operands, Result
-from kseq.export.errors import ExportError
+from kseq.export.errors import ExportError, ToolFailure
 from kseq.export.micro import interpreter
 from kseq.export.micro.header import header
-from kseq.export.network import ir
-from kseq.export.network.lowering import lower
-from kseq.export.onnx import converter as onnx_converter
 from kseq.export.options import Options
-from kseq.export.quantize import search
-from kseq.export.quantize.calibration import Runs, read_runs
-from kseq.export.quantize.integer import BitWidths, unsupported
-from kseq.export.quantize.onnx import with_int8_weights
-from kseq.export.quantize.tflite import with_small_weights
+from kseq.export.quantize.calibration import Calibration
 from kseq.export.report import Artifact, report_of
-from kseq.export.runtime import runners
+from kseq.export.routes import Route
 from kseq.export.runtime.worker import isolated
-from kseq.export.tflite import converter as tflite_converter
-from kseq.export.tflite import loop
-from kseq.export.trace.graph import Graph
 from kseq.export.trace.subject import Subject
-from kseq.export.verify import floating, quantized
+from kseq.export.verify import blame
+from kseq.export.verify.choosing import Trial, choose
+from kseq.export.verify.verifier import Verifier
 from kseq.private.keras import layers_in
-from kseq.streaming.hooks import MeasuresError
+from kseq.streaming.rerouting import CannotStream
 
-INTEGER_MODES = ("int8", "int16x8")
-MOST_UNROLLED_STEPS = 1024  # Over all layers and directions.
-# TensorFlow's names for TFLite's operators, where they differ by more than case.
-_SOURCES = {"GELU": "erfc?|tanh", "WHILE": "(stateless)?while", "IF": "(stateless)?if", "TOPK_V2": "topkv2"}
+RouteFor = Callable[[Options], Route]
 
 
-def build_tflite(model: Any, options: Options) -> Artifact:
-    if options.quantize in INTEGER_MODES or options.target:
-        return _without_loops(model, options)
-    if not options.quantize:
-        return _in_float(model, options, tflite_converter.build)
-    return _weights_only(
-        model, options, lambda s: isolated(with_small_weights, tflite_converter.build(s), options.quantize)
-    )
-
-
-def build_onnx(model: Any, options: Options) -> Artifact:
-    if not options.quantize:
-        return _in_float(model, options, onnx_converter.build)
-    return _weights_only(model, options, lambda s: isolated(with_int8_weights, onnx_converter.build(s)))
-
-
-def _in_float(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Artifact:
-    subject = Subject(model, options)
-    content = build(subject)
-    tolerance = _tolerance(options)
-    try:
-        verdict = floating.verify(subject, content, tolerance)
-    except floating.TooChaotic as chaos:
-        # All that can be shown of such a file is that it runs, and that a shorter export is right.
-        try:
-            brief = Subject(model, dataclasses.replace(options, length=floating.WINDOW))
-            sibling = build(brief)
-        except ExportError:
-            raise chaos from None
-        verdict = floating.verify(brief, sibling, tolerance)._replace(drift=chaos.drift)
-    return Artifact(content, report_of(content, options, verdict))
-
-
-def _weights_only(model: Any, options: Options, build: Callable[[Subject], bytes]) -> Artifact:
-    subject, tolerance = Subject(model, options), _tolerance(options)
-    runs = None if options.calibration is None else read_runs(subject, options.calibration, subject.batch)
-    content = build(subject)
-    if subject.speaker(MeasuresError):  # A generator has its own idea of a match.
-        verdict = floating.verify(subject, content, tolerance, runs and runs.sequences[:4])
-        return Artifact(content, report_of(content, options, verdict))
-    verdict, details = quantized.verify(subject, content, runs or _random_runs(subject), tolerance)
-    return Artifact(content, report_of(content, options, verdict, details))
-
-
-def _without_loops(model: Any, options: Options) -> Artifact:
-    on_micro = bool(options.target)
-    _check_options(options)
-    subject = Subject(model, options)
-    rows = 1 if on_micro else subject.batch
-    runs = read_runs(subject, options.calibration, rows) if options.quantize else None
-    graph = _loop_free_graph(subject, rows)
-    candidates = search.CANDIDATES.get(options.quantize or "", ())
-    if layers_in(model, QuantizationAware):
-        candidates = candidates[:1]  # It was trained for the cheapest.
-    content, details, missing = isolated(
-        _rewritten, tflite_converter.convert(graph, subject.metadata), runs, candidates, on_micro
-    )
-    if missing:
-        raise _no_kernel(graph, missing, options)
-    opener = interpreter.open_bytes if on_micro else runners.open_bytes
-    if runs:
-        verdict, drift = quantized.verify(subject, content, runs, _tolerance(options), opener)
-        details |= drift
-    else:
-        verdict = floating.verify(subject, content, _tolerance(options), opener=opener)
-    if not on_micro:
-        return Artifact(content, report_of(content, options, verdict, details))
-    path, arena = options.path.with_suffix(".h"), isolated(interpreter.arena_size, content)
-    report = report_of(content, options, verdict, details | {"arena_size": arena, "header": path})
-    return Artifact(content, report, {path: header(content, report).encode()})
-
-
-def _rewritten(
-    content: bytes, runs: Runs | None, candidates: Sequence[BitWidths], on_micro: bool
-) -> tuple[bytes, dict[str, Any], set[str]]:
-    """The file and its details, or else the operators that stand in its way."""
-    lowered = lower(ir.read(content), on_micro, integer=runs is not None)
-    missing = unsupported(lowered) if runs else set()
-    missing |= {"WHILE", "IF"} & {operator.name for operator in lowered.operators}
-    if missing:
-        return b"", {}, missing
-    details = {}
-    if runs:
-        content, widths = search.integer_file(lowered, runs, candidates, on_micro)
-        details["bits"] = {"weights": 8, "products": widths.products, "gates": widths.rest}
-    else:
-        content = ir.write(lowered)
-    return content, details, interpreter.unsupported(content) if on_micro else set()
-
-
-def _check_options(options: Options) -> None:
-    if options.target and options.quantize not in (None, *INTEGER_MODES):
-        raise ExportError(
-            f'TFLite Micro has no kernels for `quantize="{options.quantize}"`. Use "int8", "int16x8" or None.'
-        )
-    if options.target and options.path.suffix.lower() == ".h":
-        raise ExportError(
-            f"{options.path.name!r} is the name that the C header will have. End the model's in .tflite."
-        )
+def export(model: Any, options: Options, route_for: RouteFor) -> Artifact:
+    subject = _subject(model, options)
+    data = None if options.calibration is None else Calibration(subject, options.calibration)
+    route = route_for(subject.options)
+    verifier, trial = _tried(subject, route, data)
+    if not trial.verdict.error <= verifier.tolerance:
+        raise _refusal(subject, route_for, data, verifier, trial)
+    content, details = trial.candidate.content, dict(trial.candidate.details)
+    if options.quantize:
+        details |= {"drift_by_step": trial.verdict.drift} | ({"calibrated_on": str(data)} if data else {})
     if options.target:
-        interpreter.require_interpreter()
-    if options.quantize and options.calibration is None:
-        raise ExportError(
-            f'`quantize="{options.quantize}"` needs `calibration`: some whole input sequences, from '
-            'which the ranges of the state are found. With no data, use `quantize="dynamic"`.'
-        )
+        details |= {"arena_size": isolated(interpreter.arena_size, content), "header": options.header}
+    report = report_of(content, subject.options, trial.verdict, verifier.tolerance, details)
+    return Artifact(
+        content, report, {options.header: header(content, report).encode()} if options.target else {}
+    )
 
 
-def _loop_free_graph(subject: Subject, rows: int | None) -> Graph:
-    if subject.timed and not subject.streaming and not subject.length:
-        raise ExportError(
-            f"An integer file has no loop, and {subject.model.name!r} takes sequences of any length. Pass "
-            "`length=` to unroll that many steps, or `streaming=True` for one frame a call."
-        )
-    steps = 0
-
-    def unrolled(job: Job, operands: Operands) -> Result:
-        nonlocal steps
-        length = getattr(operands.x, "shape", (None, 1))[1]
-        steps += length or 0
-        if length is None or steps > MOST_UNROLLED_STEPS:
+def _subject(model: Any, options: Options) -> Subject:
+    """For a microcontroller, what can stream does so, unless it is told not to."""
+    streaming, whole = (dataclasses.replace(options, streaming=choice) for choice in (True, False))
+    if options.streaming or any_layer_has(model, "stateful"):
+        return Subject(model, streaming)
+    if options.streaming is False or not options.target:
+        return Subject(model, whole)
+    try:
+        return Subject(model, streaming)
+    except ExportError as refusal:
+        if not isinstance(refusal.__cause__, CannotStream):
+            raise
+        subject = Subject(model, whole)
+        if subject.timed and not subject.length:
             raise ExportError(
-                f"An integer file unrolls at most {MOST_UNROLLED_STEPS} steps, over all its layers and "
-                f"directions, and {subject.model.name!r} needs more, or a number that varies. Pass "
-                '`streaming=True`, a shorter `length`, or `quantize="dynamic"`.'
+                f"{refusal} For a file that takes a window of fixed size, pass `length=`."
+            ) from None
+        return subject
+
+
+def _tried(subject: Subject, route: Route, data: Calibration | None) -> tuple[Verifier, Trial]:
+    try:
+        search = route.search(route.build(subject), data)
+        verifier = Verifier(subject, route.opener, data)
+        # Such a model was trained for the cheapest file.
+        return verifier, choose(search, verifier, thrifty=bool(layers_in(subject.model, QuantizationAware)))
+    except ToolFailure as failure:
+        layer = blame.failing_layer(subject, route.build, route.opener)
+        quantize = subject.options.quantize
+        if layer:
+            remedy = f"The first layer with which that happens is {layer!r}: write it with other operations."
+        else:
+            remedy = (
+                "Try another `quantize`, or none."
+                if quantize
+                else "Try the other format, or a fixed `length`."
             )
-        return loop.unrolled(job, operands)
-
-    return subject.trace(unrolled, rows, subject.length or (1 if subject.streaming else None))
+        raise ExportError(f"{failure} on the model {subject.model.name!r}. {remedy}") from failure.__cause__
 
 
-def _random_runs(subject: Subject) -> Runs:
-    cases = [case for case, _ in floating.default_cases(subject)]
-    return Runs(cases[:3], cases[3] if len(cases) > 3 else None)
-
-
-def _tolerance(options: Options) -> float:
-    default = quantized.TOLERANCES.get(options.quantize or "", floating.FLOAT_TOLERANCE)
-    return default if options.tolerance is None else options.tolerance
-
-
-def _no_kernel(graph: Graph, missing: set[str], options: Options) -> ExportError:
-    def place(name: str) -> str:
-        pattern = re.compile(_SOURCES.get(name, name.replace("_", "")), re.IGNORECASE)
-        return next(
-            (f" (in {node.name})" for node in graph.definition.node if pattern.fullmatch(node.op)), ""
+def _refusal(
+    subject: Subject, route_for: RouteFor, data: Calibration | None, verifier: Verifier, trial: Trial
+) -> ExportError:
+    options, verdict = subject.options, trial.verdict
+    if options.quantize:  # If the float file is wrong too, the bits are not to blame.
+        examples = (
+            options.example_inputs if subject.examples or not data else subject.packed(verdict.case.inputs)
         )
+        plain = dataclasses.replace(
+            options, quantize=None, calibration=None, tolerance=None, example_inputs=examples
+        )
+        export(subject.given, plain, route_for)
+    route = route_for(options)
 
-    operators = ", ".join(name + place(name) for name in sorted(missing))
-    kind = f"An {options.quantize} file" if options.quantize else "A float file"
-    where = " for TFLite Micro" if options.target else ""
-    other = "leave `target` out" if options.target else 'use `quantize="dynamic"`'
+    def build(probed: Subject) -> bytes:
+        candidate = route.search(route.build(probed), data).candidate(trial.recipe)
+        return candidate.content if candidate else route.build(probed)
+
+    layer = (
+        None
+        if verdict.remedy
+        else blame.parting_layer(subject, build, route.opener, verdict.case, verifier.tolerance)
+    )
+    if options.quantize:
+        remedy = "Leave `quantize` out: the float file was tried, and matches."
+        remedy += "" if data else " If random values are not like real inputs, pass `calibration`."
+    else:
+        remedy = "A layer that acts otherwise when it is traced, or on a part of the sequence, does this."
+        if keras.backend.backend() != "tensorflow":
+            remedy += " So does a setting that `get_config` lacks, since the file is made from a saved copy."
+        remedy += "" if subject.examples else " If such inputs never occur, pass `example_inputs`."
+    batch, steps = verifier.size_of(verdict.case)
+    accept = (
+        f" To accept the error, pass `tolerance={verdict.error * 1.1:.2g}`." if verdict.error < 1e3 else ""
+    )
     return ExportError(
-        f"{kind}{where} cannot hold {operators}. Write that layer with other operations, or {other}."
+        f"The {options.quantize or 'exported'} file does not match the model {subject.model.name!r}"
+        f"{f', from the layer {layer!r} on' if layer else ''}. On {verdict.case.label} (a batch of {batch}, "
+        f"{steps} steps), {verdict.fault}, and the tolerance is {verifier.tolerance:g}. Nothing was written. "
+        f"{verdict.remedy}{remedy}{accept}"
     )

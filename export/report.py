@@ -14,7 +14,7 @@ from kseq.export.onnx.converter import nodes_of
 from kseq.export.options import Options
 from kseq.export.runtime.sessions import open_session
 from kseq.export.runtime.worker import isolated
-from kseq.export.verify.floating import Verdict
+from kseq.export.verify.verifier import Verdict
 
 
 class Signature(NamedTuple):
@@ -52,7 +52,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class Report(Contents):
-    """A verified file. Errors are relative to the largest output.
+    """A verified file. Errors are relative to the largest output or, if it is quantized, to its variation.
 
     Attributes:
         max_error: The largest error that was held to `tolerance`.
@@ -80,7 +80,12 @@ class Report(Contents):
         return [
             *super()._rows(),
             *([("quantized", self.quantize)] if self.quantize else []),
-            *((label.replace("_", " "), value) for label, value in self.details.items()),
+            *(
+                (label.replace("_", " "), value)
+                for label, value in self.details.items()
+                if label != "repairs"
+            ),
+            *(("repair", repair) for repair in self.details.get("repairs", ())),
             ("verified on", f"{runs} (batch x steps)"),
             ("max error", f"{self.max_error:.2g} (tolerance {self.tolerance:g})"),
             ("drift", f"{self.drift:.2g} over {max(length for _, length in self.runs)} steps"),
@@ -96,14 +101,17 @@ class Artifact(NamedTuple):
 
 
 def report_of(
-    content: bytes, options: Options, verdict: Verdict, details: Mapping[str, Any] | None = None
+    content: bytes, options: Options, verdict: Verdict, tolerance: float, details: Mapping[str, Any]
 ) -> Report:
     return Report(
         **vars(isolated(contents_of, content, options.path)),
-        **verdict._asdict(),
-        streaming=options.streaming,
+        max_error=verdict.error,
+        drift=verdict.drift[max(verdict.drift)],
+        tolerance=tolerance,
+        runs=verdict.runs,
+        streaming=bool(options.streaming),
         quantize=options.quantize,
-        details=details or {},
+        details=details,
     )
 
 

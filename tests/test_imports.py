@@ -20,7 +20,7 @@ ORDERS = {
     "kseq.engine": "job passes step device backend reading plain pair recompute kernels xla cpu gpu dispatch "
     "tensorflow jax",
     "kseq.export": "errors options files network runtime trace tflite onnx quantize verify report micro "
-    "copies pipeline api cli",
+    "copies routes pipeline api cli",
 }
 
 

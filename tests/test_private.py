@@ -29,7 +29,7 @@ def concrete():
 # Something that should have each attribute. A public one is listed if its owner is private.
 OWNERS = [
     (model, "_flatten_layers _layers _functional _trainable _track_trackable _aggregate_additional_loss"),
-    (model, "_build_shapes_dict _trainable_variables _non_trainable_variables"),
+    (model, "_build_shapes_dict _trainable_variables _non_trainable_variables _seed_generators"),
     (lambda: keras.layers.Layer, "_assert_input_compatibility _open_name_scope"),
     (lambda: keras.layers.Lambda(abs), "_output_shape"),
     (lambda: keras.layers.LSTM, "inner_loop"),

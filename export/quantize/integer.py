@@ -1,24 +1,18 @@
-"""Rewrites a lowered float network so that it holds no float tensor."""
+"""Rewrites a lowered float network in integers, but for the operators that a plan leaves in float."""
 
 import copy
 import math
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
 from kseq.export.network.ir import Grid, Network, Operator, Value, constant, options
 from kseq.export.network.lowering import COMPARISONS, MOVERS
 from kseq.export.quantize import rounding
+from kseq.export.quantize.observing import Observations, Runaway, states_of
+from kseq.export.quantize.plans import Plan, has_weights
 from kseq.export.quantize.ranges import PRODUCTS, Ranges, grid_for
-
-
-class BitWidths(NamedTuple):
-    """The bits of the inputs and outputs, of what meets the weights, and of everything else."""
-
-    ports: int
-    products: int
-    rest: int
-
 
 # Outputs whose grid the kernel dictates.
 _FIXED = {
@@ -47,67 +41,106 @@ _TABLES_ON_MICRO = {
     "LOG": lambda x: math.log(max(x, 1e-30)),
     "GELU": lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2,
 }
-# A scale for each row costs Micro 12 bytes of flash and 8 of arena, so it is kept for rows this much in need.
-_STARVED = 0.05
+_WITH_KERNELS = _ARITHMETIC | _TABLES.keys() | MOVERS | COMPARISONS | _ONLY_8_BITS | {"CAST", "SHAPE"}
 
 
-def unsupported(network: Network) -> set[str]:
-    known = _ARITHMETIC | _TABLES.keys() | MOVERS | COMPARISONS | PRODUCTS | _ONLY_8_BITS | {"CAST", "SHAPE"}
+def without_kernels(network: Network) -> set[Operator]:
     return {
-        op.name
+        op
         for op in network.operators
-        if _touches_float(op)
-        and (
-            op.name not in known or (op.name in PRODUCTS and any(x and x.data is None for x in op.inputs[1:]))
-        )
+        if _touches_float(op) and not (op.name in _WITH_KERNELS or has_weights(op))
     }
 
 
 class Quantizer:
-    """Makes the integer network for some bit widths. Weights are rounded once, for all of them."""
+    """Makes the integer network for a plan. Weights are rounded once, for all plans."""
 
-    def __init__(self, network: Network, ranges: Ranges, micro: bool) -> None:
-        self._network, self._ranges, self._micro = network, ranges, micro
+    _ranges: Ranges
+
+    def __init__(self, network: Network, observed: Observations, micro: bool) -> None:
+        self._network, self._observed, self._micro = network, observed, micro
         self._only_8_bits = _ONLY_8_BITS | (_ONLY_8_BITS_ON_MICRO if micro else set())
         self._tables = _TABLES | (_TABLES_ON_MICRO if micro else {})
         self._roots = {op.outputs[0] for op in network.operators if op.name == "SQRT"}
+        self._readers: dict[Value, list[Operator]] = defaultdict(list)
+        for op in network.operators:
+            for tensor in op.inputs:
+                self._readers[tensor].append(op)
         self._weights: dict[Value, Any] = {}
         self._operators: list[Operator] = []
         self._versions: dict[Value, list[Value]] = {}  # Of each float tensor, the one that is computed first.
         self._biases: dict[tuple[Any, ...], Value] = {}
 
-    def __call__(self, widths: BitWidths) -> Network:
-        network, ranges = self._network, self._ranges
+    def __call__(self, plan: Plan, floats: set[Operator]) -> Network:
+        network, states = self._network, states_of(self._network)
+        self._ranges = ranges = Ranges(network, self._observed.intervals, floats)
         self._operators, self._versions = [], {}
+        in_float = {tensor for op in floats for tensor in op.outputs}
         for name, tensor in network.inputs.items():
-            if name in ranges.states:
-                bits = widths.products if ranges.readers(tensor) <= PRODUCTS else widths.rest
-                self._new(tensor, ranges.grid(tensor, bits))
-            elif tensor.is_float:
-                self._new(tensor, ranges.grid(tensor, widths.ports))
+            if not tensor.is_float:
+                continue
+            if name in states:
+                bits = plan.products if ranges.readers(tensor) <= PRODUCTS else min(plan.rest, 16)
+                self._new(
+                    tensor, None if network.outputs[states[name]] in in_float else ranges.grid(tensor, bits)
+                )
+            elif plan.front or any(op in floats and op.name != "SHAPE" for op in self._readers[tensor]):
+                self._new(tensor, None)
+            else:
+                self._new(tensor, ranges.port_grid(tensor, plan.ports))
         for operator in network.operators:
-            self._rewrite(operator, widths)
+            if operator in floats and operator.name != "SHAPE":
+                self._keep(operator)
+            else:
+                self._rewrite(operator, plan)
         inputs = {name: self._first(tensor) for name, tensor in network.inputs.items()}
-        outputs = {name: self._in_bits(tensor, widths.ports) for name, tensor in network.outputs.items()}
-        for before, after in ranges.states.items():
+        outputs = {name: self._as_output(tensor, plan) for name, tensor in network.outputs.items()}
+        for before, after in states.items():
             outputs[after] = self._on(network.outputs[after], inputs[before].grid)
         return Network(self._operators, inputs, outputs, network.metadata).pruned()
 
-    def _rewrite(self, op: Operator, widths: BitWidths) -> None:
+    def runaway(self) -> Runaway | None:
+        """A state that would saturate in the network that was made last."""
+        runaway, tensors = self._observed.runaway, list(self._observed.intervals)
+        versions = (self._versions.get(tensors[place], ()) for place in (runaway.tensors if runaway else ()))
+        return runaway if any(version.grid for each in versions for version in each) else None
+
+    def _as_output(self, tensor: Value, plan: Plan) -> Value:
+        if not tensor.is_float or tensor.data is not None:
+            return self._in_bits(tensor, plan.ports)
+        grid = self._first(tensor).grid
+        if plan.back or (grid is None and plan.ports == 16):
+            return self._on(tensor, None)
+        return self._on(
+            tensor, grid if grid and grid.bits == plan.ports else self._ranges.port_grid(tensor, plan.ports)
+        )
+
+    def _keep(self, op: Operator) -> None:
+        inputs = [self._on(x, None) if x and x.is_float and x.data is None else x for x in op.inputs]
+        self._add(op.name, inputs, [self._new(x, None) if x.is_float else x for x in op.outputs], op.options)
+
+    def _meets_weights_only(self, tensor: Value) -> bool:
+        readers = self._readers[tensor]
+        joined = (op.name == "CONCATENATION" and self._meets_weights_only(op.outputs[0]) for op in readers)
+        return bool(readers) and (all(op.name in PRODUCTS for op in readers) or all(joined))
+
+    def _rewrite(self, op: Operator, plan: Plan) -> None:
         name, output = op.name, op.outputs[0]
-        bits = 8 if name in self._only_8_bits else widths.rest
+        bits = 8 if name in self._only_8_bits else min(plan.rest, 16)
+        if name == "MUL" and op.inputs[1].data is not None and self._meets_weights_only(output):
+            bits = plan.products
         if name == "SOFTMAX" and self._micro and not self._ranges.readers(output):
-            bits = widths.ports  # In 16 bits, its tables take 2 kB of arena.
+            bits = plan.ports  # In 16 bits, its tables take 2 kB of arena.
         if not _touches_float(op) or name == "SHAPE":
             self._add(name, list(map(self._first, op.inputs)), op.outputs, op.options)
         elif name in PRODUCTS:
-            self._product(op, widths.products)
+            self._product(op, plan.products)
         elif name in MOVERS:
-            self._move(op, widths)
+            self._move(op, plan)
         elif name in COMPARISONS:
             self._compare(op)
         elif name == "CAST":
-            self._cast(op, widths.rest)
+            self._cast(op, bits)
         elif name in self._tables:
             self._look_up(op)
         else:
@@ -128,14 +161,9 @@ class Quantizer:
         x, weights = op.inputs[:2]
         bias = op.inputs[2] if len(op.inputs) > 2 else None
         if weights not in self._weights:
-            axis: int | None = 3 if op.name == "DEPTHWISE_CONV_2D" else 0
-            if (
-                self._micro
-                and op.name == "FULLY_CONNECTED"
-                and rounding.one_scale_error(weights.data) < _STARVED
-            ):
-                axis = None
-            self._weights[weights] = rounding.quantized(weights.data, axis, self._ranges.grams.get(weights))
+            # Of the libraries for boards, one refuses a dense product with a scale for each row, and two err.
+            axis = {"DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": None if self._micro else 0}.get(op.name, 0)
+            self._weights[weights] = rounding.quantized(weights.data, axis, self._observed.grams.get(weights))
         x, weights = self._in_bits(x, bits), self._weights[weights]
         if bias and (key := (bias, weights, x.grid)) not in self._biases:
             grid = Grid(4 * bits, weights.grid.scale * np.float32(x.grid.scale))
@@ -143,23 +171,27 @@ class Quantizer:
         output = self._new(op.outputs[0], self._ranges.grid(op.outputs[0], bits))
         self._add(op.name, [x, weights, bias and self._biases[key]], [output], op.options)
 
-    def _move(self, op: Operator, widths: BitWidths) -> None:
+    def _move(self, op: Operator, plan: Plan) -> None:
         floats = [x for x in op.inputs if x.is_float]
-        grids = {self._first(x).grid for x in floats if x.data is None}
-        if op.name in ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP") and not grids:
+        grids = {self._first(x).grid for x in floats if x.data is None} - {None}
+        if has_weights(op):
             grid = self._ranges.grid(floats[0], 8)  # An embedding is weights, whichever rows calibration met.
         elif len(floats) == 1 and grids and op.name not in self._only_8_bits:
             (grid,) = grids
         else:
-            widest = max((grid.bits for grid in grids), default=widths.rest)
-            bits = 8 if op.name in self._only_8_bits else widest
-            grid = self._ranges.grid(op.outputs[0], bits)
+            bits = max((grid.bits for grid in grids), default=min(plan.rest, 16))
+            bits = (
+                plan.products
+                if op.name == "CONCATENATION" and self._meets_weights_only(op.outputs[0])
+                else bits
+            )
+            grid = self._ranges.grid(op.outputs[0], 8 if op.name in self._only_8_bits else bits)
         inputs = [self._on(x, grid) if x.is_float else x for x in op.inputs]
         self._add(op.name, inputs, [self._new(output, grid) for output in op.outputs], op.options)
 
     def _compare(self, op: Operator) -> None:
         """Compares the integers themselves. Micro's own 16-bit comparisons are missing or wrong."""
-        varying = [self._first(x).grid for x in op.inputs if x.data is None]
+        varying = [self._first(x).grid or self._ranges.grid(x, 16) for x in op.inputs if x.data is None]
         grid = (
             varying[0] if len(varying) == 1 else self._ranges.grid(op.inputs[0], max(g.bits for g in varying))
         )
@@ -220,12 +252,20 @@ class Quantizer:
             return found
         if tensor.data is not None:
             versions.append(constant(grid.encode(tensor.data), grid.dtype, grid))
-        else:
-            self._add("QUANTIZE", [versions[0]], [self._new(tensor, grid)])
+            return versions[-1]
+        source = versions[0]
+        if (
+            grid and source.dtype == np.int8 and grid.bits == 16
+        ):  # LiteRT up to 2.1 cannot do this in one step.
+            self._add("CAST", [source], [source := source.like(dtype=np.dtype("int32"), grid=source.grid)])
+        self._add("QUANTIZE" if grid else "DEQUANTIZE", [source], [self._new(tensor, grid)])
         return versions[-1]
 
-    def _new(self, tensor: Value, grid: Grid) -> Value:
-        self._versions.setdefault(tensor, []).append(tensor.like(dtype=grid.dtype, grid=grid))
+    def _new(self, tensor: Value, grid: Grid | None) -> Value:
+        """With no grid, it is in float."""
+        self._versions.setdefault(tensor, []).append(
+            tensor.like(dtype=grid.dtype, grid=grid) if grid else tensor.like()
+        )
         return self._versions[tensor][-1]
 
     def _add(self, name: str, inputs: list[Any], outputs: list[Value], table: Any = None) -> None:

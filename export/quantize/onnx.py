@@ -14,7 +14,7 @@ from kseq.export.quantize import rounding
 _SMALLEST = 32
 
 
-def with_int8_weights(content: bytes) -> bytes:
+def with_int8_weights(content: bytes, spare_narrow: bool) -> bytes:
     """ONNX Runtime multiplies in int8 for LSTM and MatMul. It has no such GRU, RNN or fast convolution."""
     from onnxruntime.quantization import quantize_dynamic  # Only the converter's process needs it.
 

@@ -1,5 +1,8 @@
 """Rounds weights to 8 bits."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 
 from kseq.export.network.ir import Grid, Value, constant
@@ -21,6 +24,16 @@ def one_scale_error(weights: np.ndarray) -> float:
     """The rounding error of a typical row, relative to its size, if all rows share a scale."""
     rounding = np.abs(weights).max() / 127 / np.sqrt(12)
     return float(rounding / max(np.quantile(np.sqrt(np.mean(weights**2, axis=1)), 0.25), 1e-20))
+
+
+def width(shape: Any) -> int:
+    """The shorter side of a matrix, or of the one that a kernel of more axes amounts to."""
+    return 0 if shape is None or len(shape) < 2 else int(min(max(shape), np.prod(shape) // max(*shape, 1)))
+
+
+def narrowest(shapes: Iterable[Any]) -> int:
+    """The `width` below which weights are too few to be worth their rounding: half the widest's."""
+    return max(map(width, shapes), default=0) // 2 + 1
 
 
 def _rounded_with_feedback(steps: np.ndarray, gram: np.ndarray, count: int) -> np.ndarray:

@@ -1,69 +1,102 @@
-"""Chooses how many bits an integer file keeps, by running the candidates."""
+"""The files that are worth trying for a model, from the cheapest to the most exact."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from kseq.base.ports import Arrays
-from kseq.export.network import ir as networks
+from kseq.export.network import ir
 from kseq.export.network.ir import Network
-from kseq.export.quantize.calibration import Runs
-from kseq.export.quantize.integer import BitWidths, Quantizer
-from kseq.export.quantize.ranges import Ranges
-from kseq.export.runtime import runners
-
-# From the cheapest to the most exact.
-CANDIDATES = {
-    "int8": (BitWidths(8, 8, 8), BitWidths(8, 8, 16), BitWidths(8, 16, 16)),
-    "int16x8": (BitWidths(16, 16, 16),),
-}
-# The error that a cheaper candidate may add to any output or state, relative to how much that varies.
-_AFFORDABLE = 0.03
-_SENSITIVE = 0.1  # A model that even the best candidate disturbs this much gets that one.
-_MOST_TRIED = 16
-_CHUNK = 8
+from kseq.export.quantize import plans, products
+from kseq.export.quantize.calibration import Calibration
+from kseq.export.quantize.integer import Quantizer, without_kernels
+from kseq.export.quantize.observing import Runaway, observe
+from kseq.export.quantize.plans import UP_TO_WEIGHTS, WITH_WEIGHTS, Plan
+from kseq.export.runtime.worker import isolated
 
 
-def integer_file(
-    network: Network, runs: Runs, candidates: Sequence[BitWidths], micro: bool
-) -> tuple[bytes, BitWidths]:
-    quantizer = Quantizer(network, Ranges(network, runs), micro)
-    *cheaper, best = candidates
-    if micro:  # The conversions between two widths would take more arena than 8-bit products save.
-        cheaper = [widths for widths in cheaper if widths.products == widths.rest]
-    fallback = networks.write(quantizer(best))
-    if cheaper:
-        trials = [runs.sequences[:_MOST_TRIED], *([[runs.stream]] if runs.stream else [])]
-        exact = _results(networks.write(network), trials)
-        unavoidable = np.minimum(_errors(exact, _results(fallback, trials)), _SENSITIVE)
-        for widths in cheaper:
-            content = networks.write(quantizer(widths))
-            if (_errors(exact, _results(content, trials)) ** 2 - unavoidable**2).max() <= _AFFORDABLE**2:
-                return content, widths
-    return fallback, best
+class Candidate(NamedTuple):
+    content: bytes
+    details: Mapping[str, Any] = {}  # For the report
+    runaway: Runaway | None = None
 
 
-def _results(content: bytes, trials: Sequence[Sequence[Arrays]]) -> list[np.ndarray]:
-    """For each trial and each output and state, all its values, with channels in columns."""
-    runner, results = runners.open_bytes(content), []
-    timed = runner.session.metadata["timed"] if runner.streaming else ()
-    for runs in trials:
-        seen = []
-        for run in runs:
-            runner.reset()
-            size = _CHUNK * next((port.shape[1] or 1 for port in runner.inputs if port.name in timed), 1)
-            for t in range(0, run[timed[0]].shape[1] if timed else 1, size):
-                outputs = runner.feed(run | {name: run[name][:, t : t + size] for name in timed})
-                seen.append([*outputs.values(), *runner.state.values()])
-        results += [
-            np.concatenate([x.reshape(-1, x.shape[-1] if x.ndim > 1 else 1) for x in values], dtype=float)
-            for values in zip(*seen, strict=True)
-        ]
-    return results
+class Search(Protocol):
+    """`asked` are the recipes for the file that was asked for. `repairs` give up some of its economy."""
+
+    asked: Sequence[Any]
+    repairs: Sequence[Any]
+
+    def candidate(self, recipe: Any) -> Candidate | None: ...
 
 
-def _errors(exact: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> np.ndarray:
-    spreads = [max(a.var(axis=0).mean(), 0.01 * np.mean(a**2), 1e-20) for a in exact]
-    return np.sqrt(
-        [np.mean((a - b) ** 2) / spread for a, b, spread in zip(exact, found, spreads, strict=True)]
-    )
+class AsItIs:
+    asked: Sequence[None] = (None,)
+    repairs: Sequence[None] = ()
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+
+    def candidate(self, recipe: None) -> Candidate:
+        return Candidate(self._content)
+
+
+class SmallWeights:
+    """`shrink(content, spare_narrow)` stores the weights in fewer bits."""
+
+    asked: Sequence[bool] = (False,)
+    repairs: Sequence[bool] = (True,)
+
+    def __init__(self, content: bytes, shrink: Callable[[bytes, bool], bytes]) -> None:
+        self._content, self._shrink = content, shrink
+
+    def candidate(self, recipe: bool) -> Candidate:
+        repairs = ["narrow weights, such as those of the inputs and outputs, in float"] if recipe else []
+        return Candidate(isolated(self._shrink, self._content, recipe), {"repairs": repairs})
+
+
+class Integers:
+    asked: Sequence[Plan]
+    repairs: Sequence[Plan]
+
+    def __init__(self, network: Network, data: Calibration, mode: str, micro: bool) -> None:
+        self._network, self._data, self._micro = network, data, micro
+        self.asked, self.repairs = plans.PLANS[mode]
+        if micro:  # On a Cortex-M, 8-bit gates cost ten times what 16-bit ones do.
+            self.asked = [plan for plan in self.asked if plan.rest > 8]
+        self._prepared = functools.cache(self._prepare)
+
+    def candidate(self, recipe: Plan) -> Candidate | None:
+        network, quantizer = self._prepared(self._micro and recipe.front != WITH_WEIGHTS)
+        lacking = without_kernels(network)
+        floats, weighted = plans.in_float(network, recipe), set(filter(plans.has_weights, network.operators))
+        if recipe in self.repairs and weighted and weighted <= floats:
+            return None
+        repairs = self._words(network, recipe)
+        if lacking:
+            repairs.append(
+                f"{', '.join(sorted({op.name for op in lacking}))} in float, for want of integer kernels"
+            )
+        bits = {"weights": 8, "products": recipe.products, "gates": recipe.rest}
+        content = ir.write(quantizer(recipe, floats | lacking))
+        return Candidate(content, {"bits": bits, "repairs": repairs}, quantizer.runaway())
+
+    def _prepare(self, fused: bool) -> tuple[Network, Quantizer]:
+        network = products.fused(self._network) if fused else self._network
+        network = products.with_even_rows(network) if self._micro else network
+        return network, Quantizer(network, observe(network, self._data), self._micro)
+
+    def _words(self, network: Network, plan: Plan) -> list[str]:
+        words = []
+        if plan.front:
+            words.append(
+                f"float inputs, {'up to' if plan.front == UP_TO_WEIGHTS else 'through'} the first weights"
+            )
+        elif plans.tests_padding(network):
+            words.append("float inputs, so that quiet frames are not taken for padding")
+        if plan.back:
+            words.append(
+                f"float outputs, {'after' if plan.back == UP_TO_WEIGHTS else 'with'} the last weights"
+            )
+        elif plan.ports > self.asked[0].ports:
+            words.append("16-bit inputs and outputs")
+        return words + ["float gates and states"] * (plan.rest == 32)

@@ -14,10 +14,11 @@ _SMALLEST = 32  # Fewer numbers save less than the extra tensor costs.
 _HYBRID_VERSIONS = {"FULLY_CONNECTED": 12, "CONV_2D": 5}  # Those with float input and a scale for each row.
 
 
-def with_small_weights(content: bytes, mode: str) -> bytes:
+def with_small_weights(mode: str, content: bytes, spare_narrow: bool) -> bytes:
     model = flatbuffer.read(content)
     names = flatbuffer.operator_names(model)
-    editor = _Editor(model, len(names))
+    tensors = [t for graph in model.subgraphs for t in graph.tensors if ir.tensor_data(model, t) is not None]
+    editor = _Editor(model, len(names), rounding.narrowest([t.shape for t in tensors]) if spare_narrow else 0)
     for graph in model.subgraphs:
         editor.enter(graph)
         operators = []
@@ -31,8 +32,8 @@ def with_small_weights(content: bytes, mode: str) -> bytes:
 
 
 class _Editor:
-    def __init__(self, model: Any, code_count: int) -> None:
-        self._model, self._dequantize = model, code_count
+    def __init__(self, model: Any, code_count: int, narrowest: int) -> None:
+        self._model, self._dequantize, self._narrowest = model, code_count, narrowest
         self._graph: Any = None
         self._added: dict[tuple[int, str], int] = {}
         self._buffers: dict[bytes, int] = {}
@@ -94,7 +95,9 @@ class _Editor:
         if index < 0 or tensor.type != schema.TensorType.FLOAT32:
             return None
         data = ir.tensor_data(self._model, tensor)
-        return data if data is not None and data.ndim > 1 and data.size >= _SMALLEST else None
+        if data is None or data.ndim < 2 or data.size < _SMALLEST:
+            return None
+        return data if rounding.width(data.shape) >= self._narrowest else None
 
     def _add(self, tensor: Value) -> int:
         buffer = 0

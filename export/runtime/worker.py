@@ -7,7 +7,6 @@ import atexit
 import contextlib
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -17,12 +16,12 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
-from kseq.export.errors import ExportError
+from kseq.export.errors import ExportError, ToolFailure
 
 T = TypeVar("T")
 
 IDLE_SECONDS = 300
-_ROUTINE = re.compile(r"[IW]\d{4} |INFO|WARNING|To enable")
+MOST_SECONDS = 600  # For one question
 
 # The channel is taken off standard output before anything is imported that might print.
 _BOOTSTRAP = """
@@ -37,7 +36,7 @@ serve(sys.stdin.buffer, answers)
 
 class _Child:
     def __init__(self) -> None:
-        self.parent = os.getpid()
+        self.parent, self.is_late = os.getpid(), False
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (It lives as long as the child.)
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOTSTRAP],
@@ -58,22 +57,44 @@ class _Child:
         assert self.process.stdout is not None
         self.log.seek(0)
         self.log.truncate()
-        self.send(message)
-        return pickle.load(self.process.stdout)
+        watchdog = threading.Timer(MOST_SECONDS, self.give_up)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            self.send(message)
+            return pickle.load(self.process.stdout)
+        finally:
+            watchdog.cancel()
 
-    def last_words(self) -> str:
+    def give_up(self) -> None:
+        self.is_late = True
+        self.kill()
+
+    def kill(self) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # Its own children too, where there are groups.
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+
+    def death(self) -> ExportError:
+        if self.is_late:
+            return ExportError(
+                f"The converter or the runtime was stopped after {MOST_SECONDS} seconds. The model may hold "
+                "an endless loop. If it is only large, pass a shorter `length` or export it in parts."
+            )
         code = self.process.wait()
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return "\n".join([f"({cause})", *self.logged()])
+        return ToolFailure(f"The converter or the runtime crashed ({cause})")
 
-    def logged(self) -> list[str]:
-        """The end of what it printed for the latest question, where runtimes put the cause of an error."""
+    def logged(self, trace: str = "") -> Exception:
+        """For a report of a bug: the end of what it printed for the latest question."""
         self.log.seek(0)
-        lines = self.log.read().decode(errors="replace").strip().splitlines()
-        return [line[:300] for line in lines if not _ROUTINE.match(line)][-5:]
+        return RuntimeError(
+            f"In the child process:\n{trace}{self.log.read()[-1500:].decode(errors='replace')}"
+        )
 
     def close(self) -> None:
-        self.process.kill()
+        if self.process.poll() is None:
+            self.kill()
         self.process.wait()
         for stream in self.process.stdin, self.process.stdout, self.log:
             with contextlib.suppress(OSError):
@@ -136,17 +157,18 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
         try:
             succeeded, value = child.ask(message)
         except (EOFError, OSError, pickle.UnpicklingError):
-            words = child.last_words()
+            failure, cause = child.death(), child.logged()
             _keeper.stop()
-            raise ExportError(f"The converter or the runtime crashed on this model {words}") from None
+            raise failure from cause
         except BaseException:  # After Ctrl-C, its answer would be taken for the next question's.
             _keeper.stop()
             raise
         _keeper.postpone_stop()
         if not succeeded:
-            message, explained, trace = value
-            cause = RuntimeError(f"In the converter's process:\n{trace}")
-            raise ExportError("\n".join([message, *([] if explained else child.logged())])) from cause
+            explained, trace = value
+            if explained and not isinstance(explained, ToolFailure):
+                raise explained from RuntimeError(f"In the child process:\n{trace}")
+            raise explained or ToolFailure("The converter or the runtime failed") from child.logged(trace)
     return value
 
 
@@ -158,11 +180,7 @@ def serve(questions: IO[bytes], answers: IO[bytes]) -> None:
             try:
                 answer = pickle.dumps((True, function(*args)))
             except Exception as error:
-                answer = pickle.dumps(
-                    (
-                        False,
-                        (str(error) or repr(error), isinstance(error, ExportError), traceback.format_exc()),
-                    )
-                )
+                explained = error if isinstance(error, ExportError) else None
+                answer = pickle.dumps((False, (explained, traceback.format_exc())))
             answers.write(answer)
             answers.flush()

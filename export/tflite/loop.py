@@ -33,12 +33,14 @@ def _same(frames: Any) -> Any:
     return frames
 
 
-def unrolled(job: Job, operands: Operands) -> Result:
+def unrolled(job: Job, operands: Operands, projects_by_step: bool) -> Result:
     """No loop at all, for a fixed length. Masks select, which is exact in integers too."""
 
     def scan(
         step: plain.ScanStep, carry: Any, frames: Any, reverse: bool, project: Project = _same
     ) -> tuple[Any, Any]:
+        if projects_by_step:
+            return plain.unrolled(lambda state, frame: step(state, project(frame)), carry, frames, reverse)
         return plain.unrolled(step, carry, project(frames), reverse)
 
     return _run(job, operands, scan, blend=False)

@@ -1,86 +1,148 @@
-"""What the model as given computes: the standard that a file is held to.
+"""What the user's own model computes, called plainly on whole sequences: the standard for its files."""
 
-Keras's recurrent layers run their own cells and loops here, and kseq's the engine's plain loop, so that
-little is shared with the trace that becomes the file.
-"""
-
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from kseq.base.ports import Arrays, Port, name_outputs
-from kseq.base.walking import any_layer_has, call_for_inference, is_half_precision
-from kseq.engine import plain
-from kseq.export.errors import as_export_error
+from kseq.base.ports import Arrays, name_outputs
+from kseq.base.walking import any_layer_has, call_for_inference, is_half_precision, layer_paths
+from kseq.engine.backend import backend
+from kseq.export.errors import ExportError, as_export_error
 from kseq.export.trace.graph import dtype_in_file
-from kseq.export.trace.weights import initial_values, running_on, variables_of
-from kseq.private.keras import TIME_DISTRIBUTED_CALL, fewer_checks, without_cudnn
+from kseq.layers import reset_states
+from kseq.private.keras import all_in_float32, fewer_checks, layers_in, seeds_of, without_cudnn
 from kseq.private.patching import redirect
 from kseq.streaming.inputs import ModelInputs
-from kseq.streaming.rerouting import Rerouting
+from kseq.streaming.watching import Observed, watching
+
+# On TensorFlow a step of a Keras layer takes milliseconds. After so many, it is run as `predict` runs it.
+_MOST_EAGER_STEPS = 256
 
 
 class Reference:
-    """Runs whole sequences that fit `ports`, but for their batch size, from the model's initial state."""
+    """Runs batches of any size from the model's initial state, and leaves the model as it was.
 
-    def __init__(self, inputs: ModelInputs, ports: Sequence[Port]) -> None:
-        self._inputs, self._model, self._ports = inputs, inputs.model, ports
-        self._variables = variables_of(self._model)
-        self._values = initial_values(self._model, self._variables)
+    Attributes:
+        compiles: Whether each new shape of the inputs costs a compilation.
+    """
+
+    def __init__(self, inputs: ModelInputs) -> None:
+        self._inputs, self._model = inputs, inputs.model
         self._random = np.random.default_rng(0)
-        self._traces: dict[Any, Any] = {}
+        on_tensorflow = keras.backend.backend() == "tensorflow"
         self.unrolls = any_layer_has(self._model, "unroll")
+        by_step = self.unrolls or bool(layers_in(self._model, keras.layers.TimeDistributed))
+        self.compiles = by_step or not on_tensorflow
+        self._slow_layers = 0 if self.compiles else len(layers_in(self._model, keras.layers.RNN))
+        self._eager_steps, self._longest = 0, 0
+        self._traces: dict[Any, Any] = {}
 
-    def __call__(self, inputs: Arrays, noise: float = 0.0, eagerly: bool = False) -> Arrays:
-        """`noise` disturbs each weight by that share. `eagerly` is slow, but involves no trace at all."""
-        size, rows = self._ports[0].shape[0], len(inputs[self._ports[0].name])
-        if size not in (None, rows):  # A stateful model takes its own batch size and no other.
+    def __call__(self, inputs: Arrays, noise: float = 0.0) -> Arrays:
+        """`noise` disturbs each weight by that share."""
+        values = [self._disturbed(weight, noise) for weight in self._model.weights]
+        return self._in_groups(inputs, lambda arrays: name_outputs(self._runner(arrays)(arrays, values)))
+
+    def by_layer(self, inputs: Arrays) -> Arrays:
+        """What each layer gives, in the order in which they end."""
+
+        def call(arrays: Sequence[np.ndarray]) -> Mapping[str, Any]:
+            with watching(self._model) as calls:
+                self._call(arrays, [self._disturbed(weight, 0) for weight in self._model.weights])
+            return layer_outputs(calls)
+
+        return self._in_groups(inputs, call)
+
+    def _in_groups(self, inputs: Arrays, call: Callable[[list[np.ndarray]], Mapping[str, Any]]) -> Arrays:
+        """A stateful model takes its own batch size and no other."""
+        arrays = [inputs[name] for name in self._inputs.names]
+        size, rows = self._inputs.ports[0].shape[0], len(arrays[0])
+        with as_export_error(f"The model {self._model.name!r} failed on the inputs that were to verify it: "):
+            if size in (None, rows):
+                return _as_arrays(call(arrays))
             assert size
             groups = [
-                self(
-                    {k: v.take(range(i, i + size), 0, mode="wrap") for k, v in inputs.items()}, noise, eagerly
-                )
+                _as_arrays(call([x.take(range(i, i + size), 0, mode="wrap") for x in arrays]))
                 for i in range(0, rows, size)
             ]
             return {name: np.concatenate([group[name] for group in groups])[:rows] for name in groups[0]}
-        arrays = [inputs[port.name] for port in self._ports]
-        values = [self._disturbed(value, noise) for value in self._values] if noise else self._values
-        failure = f"The model {self._model.name!r} failed on the inputs that were to verify it: "
-        with as_export_error(failure), tf.device("CPU"):
-            if eagerly:
-                return as_arrays(name_outputs(self._call(list(map(tf.constant, arrays)), values)))
-            shapes = [each.shape for each in (arrays if self.unrolls else self._ports)]
-            return as_arrays(name_outputs(self._traced(shapes)(arrays, values)))
 
-    def _call(self, tensors: Sequence[Any], values: Sequence[Any]) -> Any:
-        replacements = {**without_cudnn(), **fewer_checks()}
-        if not tf.executing_eagerly():  # Keras would trace the inner layer once for each step.
-            replacements[TIME_DISTRIBUTED_CALL] = Rerouting({}).replacements()[TIME_DISTRIBUTED_CALL]
-        named = {port.name: tensor for port, tensor in zip(self._ports, tensors, strict=True)}
+    def _runner(self, arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
+        steps = max((x.shape[1] for x in arrays if x.ndim > 1), default=1)
+        is_first, self._eager_steps = not self._eager_steps, self._eager_steps + steps * self._slow_layers
+        if is_first or self._eager_steps <= _MOST_EAGER_STEPS:
+            return self._call
+        # The trace is given the length, which the model may ask for, unless it has been given a greater one.
+        ports = self._inputs.ports
+        shapes = tuple((port.shape[0], *x.shape[1:]) for port, x in zip(ports, arrays, strict=True))
+        if shapes not in self._traces and steps < self._longest:
+            shapes = tuple(
+                tuple(size if size == given else None for size, given in zip(port.shape, shape, strict=True))
+                for port, shape in zip(ports, shapes, strict=True)
+            )
+        self._longest = max(self._longest, steps)
+        if shapes not in self._traces:
+            specs = [tf.TensorSpec(shape, port.dtype) for shape, port in zip(shapes, ports, strict=True)]
+            weights = [tf.TensorSpec(w.shape, self._dtype(w)) for w in self._model.weights]
+            self._traces[shapes] = tf.function(self._call, autograph=False).get_concrete_function(
+                specs, weights
+            )
+        return self._traces[shapes]
+
+    def _call(self, arrays: Sequence[Any], values: Sequence[Any]) -> Any:
+        with self._as_given(values) as scope:
+            tensors = dict(zip(self._inputs.names, map(keras.ops.convert_to_tensor, arrays), strict=True))
+            outputs = call_for_inference(self._model, self._inputs.packed(tensors))
+        self._require_no_draws(scope)
+        return outputs
+
+    @contextlib.contextmanager
+    def _as_given(self, values: Sequence[Any]) -> Iterator[Any]:
         # Half precision is a way to train. The file computes in float32, and so does its standard.
+        widened = all_in_float32() if is_half_precision(self._model) else {}
         with (
-            running_on(self._variables, values, plain.run, is_half_precision(self._model)),
-            redirect(replacements),
+            redirect({**without_cudnn(), **fewer_checks(), **widened}),
+            backend().without_tf32(),
+            keras.StatelessScope(list(zip(self._model.weights, values, strict=True))) as scope,
         ):
-            return call_for_inference(self._model, self._inputs.packed(named))
+            reset_states(self._model)
+            yield scope
 
-    def _traced(self, shapes: Sequence[Any]) -> Any:
-        if tuple(shapes) not in self._traces:
-            specs = [
-                tf.TensorSpec(shape, port.dtype) for shape, port in zip(shapes, self._ports, strict=True)
-            ]
-            function = tf.function(self._call, autograph=False)
-            weights = [tf.TensorSpec(value.shape, value.dtype) for value in self._values]
-            self._traces[tuple(shapes)] = function.get_concrete_function(specs, weights)
-        return self._traces[tuple(shapes)]
+    def _require_no_draws(self, scope: Any) -> None:
+        # Keras's recurrent layers draw masks that they then do not use. `Rerouting` reads theirs.
+        stock = {id(x) for layer in layers_in(self._model, keras.layers.RNN) for x in layers_in(layer)}
+        for layer in layers_in(self._model):
+            if id(layer) not in stock and any(
+                scope.get_current_value(s) is not None for s in seeds_of(layer)
+            ):
+                raise ExportError(
+                    f"The layer {layer_paths(self._model).get(id(layer), layer.name)!r} is random at "
+                    "inference, as dropout is when it is called with `training=True`, and a file has no "
+                    "randomness. Leave `training=True` out, or make the noise an input of the model."
+                )
 
-    def _disturbed(self, value: np.ndarray, noise: float) -> np.ndarray:
-        if value.dtype.kind != "f":
+    def _disturbed(self, weight: Any, noise: float) -> np.ndarray:
+        value = np.asarray(keras.ops.convert_to_numpy(weight), self._dtype(weight))
+        if not noise or value.dtype.kind != "f":
             return value
         return np.asarray(value * (1 + noise * self._random.standard_normal(value.shape)), value.dtype)
 
+    def _dtype(self, weight: Any) -> str:
+        return "float32" if weight.dtype in ("float16", "bfloat16") else weight.dtype
 
-def as_arrays(tensors: Mapping[str, Any]) -> Arrays:
-    return {name: np.asarray(value, dtype_in_file(value)) for name, value in tensors.items()}
+
+def layer_outputs(calls: Mapping[tuple[str, int], Observed]) -> dict[str, Any]:
+    """Each tensor that a layer gave, under a name that starts with the layer's path and a `#`."""
+    return {
+        f"{path}#{count}.{index}": tensor
+        for (path, count), call in calls.items()
+        for index, tensor in enumerate(call.outputs or ())
+    }
+
+
+def _as_arrays(tensors: Mapping[str, Any]) -> Arrays:
+    arrays = {name: keras.ops.convert_to_numpy(value) for name, value in tensors.items()}
+    return {name: np.asarray(value, dtype_in_file(value)) for name, value in arrays.items()}

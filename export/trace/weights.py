@@ -51,12 +51,10 @@ def initial_values(model: Any, variables: Sequence[Any]) -> list[np.ndarray]:
 
 
 @contextlib.contextmanager
-def running_on(
-    variables: Sequence[Any], values: Sequence[Any], runner: JobRunner, in_float32: bool
-) -> Iterator[None]:
+def running_on(variables: Sequence[Any], values: Sequence[Any], runner: JobRunner) -> Iterator[None]:
     """Variables read as `values`, what is assigned to them is thrown away, and `runner` runs every cell."""
     with (
-        redirect(all_in_float32() if in_float32 else {}),
+        redirect(all_in_float32()),
         engine.override(runner),
         keras.StatelessScope(list(zip(variables, values, strict=True)), initialize_variables=False),
     ):

@@ -43,6 +43,11 @@ def built_shape(layer: Any) -> Any:
     return next(iter((layer._build_shapes_dict or {}).values()), None)
 
 
+def seeds_of(layer: Any) -> list[Any]:
+    """The variables that move on when the layer itself draws a random number."""
+    return [generator.state for generator in layer._seed_generators]
+
+
 def own_variable_count(layer: Any) -> int:
     return len(layer._trainable_variables) + len(layer._non_trainable_variables)
 

@@ -3,7 +3,6 @@
 `Stream` and streaming export both run this function.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,29 +17,19 @@ from kseq.base.trees import Tensor
 from kseq.base.walking import call_for_inference, is_half_precision, layer_paths
 from kseq.cells import Cell
 from kseq.engine.backend import backend
-from kseq.layers.recurrent import Recurrent
-from kseq.private.keras import ANY_CALL
 from kseq.private.patching import redirect
 from kseq.streaming.inputs import ModelInputs, stepwise
 from kseq.streaming.rerouting import CannotStream, Rerouting, StreamState
+from kseq.streaming.watching import Observed, watching
 
 _CHUNKS = slice(0, 3), slice(3, 4), slice(4, 7)
 _FRAMES = 7
-# What happens inside these is not along the stream's time axis, or is rerouted as a whole.
-_OPAQUE = Recurrent, keras.layers.RNN, keras.layers.TimeDistributed
-
-
-class _Observed(NamedTuple):
-    operation: Any
-    caller: Any
-    inputs: list[Tensor]
-    outputs: list[Tensor] | None  # None if it raised.
 
 
 class _Attempt(NamedTuple):
     outputs: Arrays | None  # None if the model raised.
     state: dict[str, Tensor]
-    calls: dict[tuple[int, int], _Observed]  # By the operation's id and count, in the order that they ended
+    calls: dict[tuple[str, int], Observed]
     error: Exception | None = None
 
 
@@ -98,25 +87,6 @@ class Chunked:
         return states, [name for name, kind in kinds.items() if kind == "sequence"]
 
     def _try(self, values: Arrays, state: Mapping[str, Tensor] | None) -> _Attempt:
-        calls: dict[tuple[int, int], _Observed] = {}
-        counts: Counter[int] = Counter()
-        callers: list[Any] = [self._inputs.model]
-
-        def record(original: Any, operation: Any, *args: Any, **kwargs: Any) -> Any:
-            named = isinstance(operation, keras.layers.Layer) or isinstance(callers[-1], keras.Model)
-            if not named or any(isinstance(caller, _OPAQUE) for caller in callers):
-                return original(operation, *args, **kwargs)
-            counts[id(operation)] += 1
-            key, outputs = (id(operation), counts[id(operation)]), None
-            callers.append(operation)
-            try:
-                result = original(operation, *args, **kwargs)
-                outputs = _tensors(result)
-                return result
-            finally:
-                callers.pop()
-                calls[key] = _Observed(operation, callers[-1], _tensors(args), outputs)
-
         carried = StreamState(self._paths, state)
         tensors = {name: ops.convert_to_tensor(value) for name, value in values.items()}
         try:
@@ -124,7 +94,7 @@ class Chunked:
                 backend().without_tf32(),
                 keras.StatelessScope(),
                 engine.override(stepwise),
-                redirect({ANY_CALL: record}),
+                watching(self._inputs.model) as calls,
             ):
                 outputs = self._run(tensors, carried)
         except CannotStream as refusal:
@@ -178,7 +148,3 @@ class Chunked:
         if whole is None or any(part is None or len(part) != len(whole) for part in parts):
             return False
         return all(self._kind(x, [part[index] for part in parts if part]) for index, x in enumerate(whole))
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in keras.tree.flatten(tree) if ops.is_tensor(leaf)]

@@ -25,7 +25,8 @@ class ModelInputs:
     """
 
     def __init__(self, model: Any, examples: Any = None) -> None:
-        self.model, self._examples = model, None
+        self.model = model
+        self.examples: Arrays | None = None
         declared = _declared(model)
         template = declared if declared is not None else _observed(model, examples)
         paths, specs = zip(*keras.tree.flatten_with_path(template), strict=True)
@@ -35,15 +36,16 @@ class ModelInputs:
             for name, spec in zip(_names(model, paths, specs, declared is not None), specs, strict=True)
         ]
         self._limits = [_id_limit(model, spec, declared is not None) for spec in specs]
+        self._normalizers = [_normalizer(model, spec, declared is not None) for spec in specs]
         if examples is not None:
             given = by_name(self.names, examples)
             loose = [
                 port._replace(shape=(None,) * min(2, len(port.shape)) + port.shape[2:]) for port in self.ports
             ]
-            self._examples = {
+            self.examples = {
                 port.name: port.checked(ops.convert_to_numpy(given[port.name])) for port in loose
             }
-            if not all(value.size for value in self._examples.values()):
+            if not all(value.size for value in self.examples.values()):
                 raise ValueError("`example_inputs` is empty. Give at least one row, of at least one step.")
         if declared is None:
             self._free_batch()
@@ -59,6 +61,19 @@ class ModelInputs:
     @property
     def names(self) -> list[str]:
         return [port.name for port in self.ports]
+
+    @property
+    def signals(self) -> list[str]:
+        """The inputs that stay valid when scaled, as ids, flags and counts do not."""
+        if self.examples is None and isinstance(self.model, DrawsExamples):
+            return []
+        return [
+            port.name
+            for port, limit in zip(self.ports, self._limits, strict=True)
+            if port.dtype == "float32"
+            and not limit
+            and (not self.examples or (self.examples[port.name] % 1).any())
+        ]
 
     def packed(self, values: Mapping[str, Any]) -> Any:
         """The argument of the model's call."""
@@ -85,38 +100,50 @@ class ModelInputs:
         return free or next(self.time_axes(), ())
 
     def draw(
-        self, random: np.random.Generator, batch: int, length: int, timed: Collection[str] = ()
+        self,
+        random: np.random.Generator,
+        batch: int,
+        length: int,
+        timed: Collection[str] = (),
+        scale: float = 1.0,
     ) -> Arrays:
-        """Values of `batch` rows, and of `length` steps in the `timed` inputs and where the size is free."""
-        if self._examples is None and isinstance(self.model, DrawsExamples):
+        """Values of `batch` rows, and of `length` steps in the `timed` inputs and where the size is free.
+
+        The `signals` are `scale` times their usual size.
+        """
+        if self.examples is None and isinstance(self.model, DrawsExamples):
             drawn = keras.tree.flatten(self.model.export_examples(random, batch, length))
             return {p.name: np.asarray(value, p.dtype) for p, value in zip(self.ports, drawn, strict=True)}
         values, first_row = {}, random.integers(1 << 30)
-        for port, limit in zip(self.ports, self._limits, strict=True):
+        for port, limit, normalizer in zip(self.ports, self._limits, self._normalizers, strict=True):
             sizes = [
                 length if size is None and not axis else size for axis, size in enumerate(port.shape[1:])
             ]
             if port.name in timed:
                 sizes[0] = length
-            if self._examples is not None:
-                values[port.name] = _tiled(self._examples[port.name], first_row, batch, sizes)
+            blank = self.blank(port.dtype, limit)
+            if self.examples is not None:
+                value = _tiled(self.examples[port.name], first_row, batch, sizes)
+                if port.name in self.signals:
+                    value = np.where(value == blank, value, value * scale)
             else:
                 shape = (batch, *(16 if size is None else size for size in sizes))
-                values[port.name] = self._random(random, shape, port.dtype, limit, first_row)
+                if port.name in self.signals:
+                    value = _denormalized(scale * random.standard_normal(shape), normalizer)
+                else:
+                    value = (
+                        np.ones(shape) if port.dtype == "bool" else random.integers(limit or 2, size=shape)
+                    )
+                if blank is not None and len(shape) > 1:
+                    value[_padding(np.random.default_rng(first_row), *shape[:2])] = blank
+            values[port.name] = value.astype(port.dtype)
         return values
 
-    def _random(
-        self, random: np.random.Generator, shape: tuple[int, ...], dtype: str, limit: int | None, seed: Any
-    ) -> np.ndarray:
+    def blank(self, dtype: str, limit: int | None = None) -> float | None:
+        """The value that marks padding."""
         if limit or np.dtype(dtype).kind != "f":
-            values = np.ones(shape) if dtype == "bool" else random.integers(limit or 2, size=shape)
-            blank = 0 if dtype == "bool" or any_layer_has(self.model, "mask_zero") else None
-        else:
-            values = random.standard_normal(shape)
-            blank = next((x.mask_value for x in layers_in(self.model, keras.layers.Masking)), None)
-        if blank is not None and len(shape) > 1:
-            values[_padding(np.random.default_rng(seed), *shape[:2])] = blank
-        return values.astype(dtype)
+            return 0 if dtype == "bool" or any_layer_has(self.model, "mask_zero") else None
+        return next((x.mask_value for x in layers_in(self.model, keras.layers.Masking)), None)
 
     def _free_batch(self) -> None:
         if not any_layer_has(self.model, "stateful"):
@@ -203,6 +230,21 @@ def _id_limit(model: Any, spec: Any, declared: bool) -> int | None:
     names = {keras.layers.Embedding: "input_dim", keras.layers.CategoryEncoding: "num_tokens"}
     sizes = [getattr(x, name) for x in layers for kind, name in names.items() if isinstance(x, kind)]
     return min(sizes, default=None)
+
+
+def _normalizer(model: Any, spec: Any, declared: bool) -> Any:
+    """The `Normalization` that takes this input as it is, and so knows its usual values."""
+    readers = (
+        [reader for reader, _, _ in calls_after(spec)] if declared and graph_of(model) is not None else []
+    )
+    return next((x for x in readers if isinstance(x, keras.layers.Normalization) and not x.invert), None)
+
+
+def _denormalized(values: np.ndarray, normalizer: Any) -> np.ndarray:
+    if normalizer is None:
+        return values
+    mean, variance = map(ops.convert_to_numpy, (normalizer.mean, normalizer.variance))
+    return mean + values * np.sqrt(variance)
 
 
 def _first_readers(tensor: Any) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from keras import ops
 
 from kseq import engine
 from kseq.base.trees import Tensor, map_tensors, select
-from kseq.base.walking import accepted
+from kseq.base.walking import accepted, any_layer_has
 from kseq.cells import Cell
 from kseq.layers import RNN
 from kseq.private.keras import (
@@ -89,6 +89,7 @@ class Rerouting:
     ) -> Any:
         if not _is_keras_own(type(layer), "inner_loop"):
             return original(layer, sequences, initial_state, mask, training)
+        _require_no_dropout(layer, training)
         cell = self._cells.get(id(layer), layer.cell)
         mask = keras.tree.flatten(mask)[0]
         if mask is not None:
@@ -125,6 +126,7 @@ class Rerouting:
         if self._carried is None:
             return original(layer, sequences, state, mask, constants, training, return_sequences)
         assert layer.start is not None
+        _require_no_dropout(layer, training)
         at_zero = state is None and not layer.start.learned and _at_zero(layer.cell)
         if state is None:
             state = layer.get_initial_state(ops.shape(keras.tree.flatten(sequences)[0])[0])
@@ -246,6 +248,14 @@ class Rerouting:
         extended = ops.concatenate([history, x], axis=1)
         self._carried.write(name, ops.reshape(extended[:, -frames:], (-1, frames * x.shape[2])))
         return extended
+
+
+def _require_no_dropout(layer: Any, training: bool) -> None:
+    if training and any(any_layer_has(layer, rate) for rate in ("dropout", "recurrent_dropout", "rate")):
+        raise CannotStream(
+            f"The layer {layer.name!r} is called with `training=True`, so its dropout is random at "
+            "inference, and a file or a stream has no randomness. Leave `training=True` out."
+        )
 
 
 def _is_keras_own(cls: type, method: str) -> bool:

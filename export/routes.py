@@ -1,0 +1,117 @@
+"""For each kind of export: how its float file is made, what is tried from that, and what runs it."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kseq.engine import Job, Operands, Result
+from kseq.export.copies import on_tensorflow
+from kseq.export.errors import ExportError
+from kseq.export.micro import interpreter
+from kseq.export.network import ir
+from kseq.export.network.lowering import lower
+from kseq.export.onnx import converter as onnx_converter
+from kseq.export.options import INTEGER_MODES, Options
+from kseq.export.quantize import products
+from kseq.export.quantize.calibration import Calibration
+from kseq.export.quantize.onnx import with_int8_weights
+from kseq.export.quantize.search import AsItIs, Integers, Search, SmallWeights
+from kseq.export.quantize.tflite import with_small_weights
+from kseq.export.runtime import runners
+from kseq.export.tflite import converter as tflite_converter
+from kseq.export.tflite import loop
+from kseq.export.trace.graph import Graph
+from kseq.export.trace.subject import Subject
+from kseq.export.verify.feeding import Opener
+
+MOST_UNROLLED_STEPS = 1024  # Over all layers and directions.
+# TensorFlow's names for TFLite's operators, where they differ by more than case.
+_SOURCES = {"GELU": "erfc?|tanh", "WHILE": "(stateless)?while", "IF": "(stateless)?if", "TOPK_V2": "topkv2"}
+
+
+class Route(NamedTuple):
+    build: Callable[[Subject], bytes]
+    search: Callable[[bytes, Calibration | None], Search] = lambda content, _: AsItIs(content)
+    opener: Opener = runners.open_bytes
+
+
+def to_onnx(options: Options) -> Route:
+    route = Route(on_tensorflow(onnx_converter.build))
+    if not options.quantize:
+        return route
+    return route._replace(search=lambda content, _: SmallWeights(content, with_int8_weights))
+
+
+def to_tflite(options: Options) -> Route:
+    mode, micro = options.quantize, bool(options.target)
+    route = Route(on_tensorflow(_without_loops if micro or mode in INTEGER_MODES else tflite_converter.build))
+    route = route._replace(opener=interpreter.open_bytes) if micro else route
+    if not mode:
+        return route
+    if mode not in INTEGER_MODES:
+        shrink = functools.partial(with_small_weights, mode)
+        return route._replace(search=lambda content, _: SmallWeights(content, shrink))
+
+    def integers(content: bytes, data: Calibration | None) -> Search:
+        assert data and mode
+        return Integers(ir.read(content), data, mode, micro)
+
+    return route._replace(search=integers)
+
+
+def _without_loops(subject: Subject) -> bytes:
+    """In float, and in the operators that the target has."""
+    micro, integer = bool(subject.options.target), bool(subject.options.quantize)
+    graph = _unrolled(subject)
+    network = lower(ir.read(tflite_converter.convert(graph, subject.metadata)), micro, integer)
+    missing = {"WHILE", "IF"} & {operator.name for operator in network.operators}
+    content = b"" if missing else ir.write(products.fused(network) if micro and not integer else network)
+    if micro and not missing:
+        missing = interpreter.unsupported(content) - ({"GELU"} if integer else set())
+    if missing:
+        raise _no_kernel(graph, missing, subject.options)
+    return content
+
+
+def _unrolled(subject: Subject) -> Graph:
+    micro, steps = bool(subject.options.target), 0
+    kind = "A file for TFLite Micro" if micro else "An integer file"
+    if subject.timed and not subject.streaming and not subject.length:
+        raise ExportError(
+            f"{kind} has no loop, and {subject.model.name!r} takes sequences of any length. Pass "
+            "`length=` to unroll that many steps, or `streaming=True` for one frame a call."
+        )
+
+    def unrolled(job: Job, operands: Operands) -> Result:
+        nonlocal steps
+        length = getattr(operands.x, "shape", (None, 1))[1]
+        steps += length or 0
+        if length is None or steps > MOST_UNROLLED_STEPS:
+            other = "" if micro else ', or use `quantize="dynamic"`'
+            raise ExportError(
+                f"{kind} unrolls at most {MOST_UNROLLED_STEPS} steps, over all its layers and directions, "
+                f"and {subject.model.name!r} needs more, or a number that varies. Pass a shorter `length` "
+                f"or, if the model can stream, `streaming=True`{other}."
+            )
+        return loop.unrolled(job, operands, projects_by_step=micro)
+
+    return subject.trace(
+        unrolled, 1 if micro else subject.batch, subject.length or (1 if subject.streaming else None)
+    )
+
+
+def _no_kernel(graph: Graph, missing: set[str], options: Options) -> ExportError:
+    def place(name: str) -> str:
+        pattern = re.compile(_SOURCES.get(name, name.replace("_", "")), re.IGNORECASE)
+        return next(
+            (f" (in {node.name})" for node in graph.definition.node if pattern.fullmatch(node.op)), ""
+        )
+
+    operators = ", ".join(name + place(name) for name in sorted(missing))
+    kind = f"An {options.quantize} file" if options.quantize else "A float file"
+    where = " for TFLite Micro" if options.target else ""
+    other = "leave `target` out" if options.target else 'use `quantize="dynamic"`'
+    return ExportError(
+        f"{kind}{where} cannot hold {operators}. Write that layer with other operations, or {other}."
+    )

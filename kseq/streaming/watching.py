@@ -1,0 +1,57 @@
+"""Notes what each layer of a model takes and gives, so that a refusal can name the one at fault."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+
+from kseq.base.trees import Tensor
+from kseq.base.walking import layer_paths
+from kseq.layers.recurrent import Recurrent
+from kseq.private.keras import ANY_CALL
+from kseq.private.patching import redirect
+
+# What happens inside these is not along the model's time axis, or is rerouted as a whole.
+_OPAQUE = Recurrent, keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed
+
+
+class Observed(NamedTuple):
+    operation: Any
+    caller: Any
+    inputs: list[Tensor]
+    outputs: list[Tensor] | None  # None if it raised.
+
+
+@contextlib.contextmanager
+def watching(model: Any) -> Iterator[dict[tuple[str, int], Observed]]:
+    """Gives the calls within this block in the order that they end, by the layer's path and their count."""
+    calls: dict[tuple[str, int], Observed] = {}
+    counts: Counter[str] = Counter()
+    callers, paths = [model], layer_paths(model)
+
+    def record(original: Any, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        named = isinstance(operation, keras.layers.Layer) or isinstance(callers[-1], keras.Model)
+        if not named or any(isinstance(caller, _OPAQUE) for caller in callers):
+            return original(operation, *args, **kwargs)
+        # An operation that a subclassed model makes anew in each call has another name each time.
+        is_layer = isinstance(operation, keras.layers.Layer)
+        path = paths.get(id(operation), operation.name) if is_layer else type(operation).__name__.lower()
+        counts[path] += 1
+        key, outputs = (path, counts[path]), None
+        callers.append(operation)
+        try:
+            result = original(operation, *args, **kwargs)
+            outputs = _tensors(result)
+            return result
+        finally:
+            callers.pop()
+            calls[key] = Observed(operation, callers[-1], _tensors(args), outputs)
+
+    with redirect({ANY_CALL: record}):
+        yield calls
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in keras.tree.flatten(tree) if keras.ops.is_tensor(leaf)]
