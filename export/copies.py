@@ -35,7 +35,8 @@ def _from_copy(build: Build, subject: Subject) -> bytes:
             keras.saving.save_model(subject.given, saved)
             code = _code_of(subject.given, saved)
         options = dataclasses.replace(subject.options, calibration=None)
-        return isolated(_build, build, saved, code, sys.path, options, subject.probe)
+        names = [port.name for port in subject.inputs]
+        return isolated(_build, build, saved, code, sys.path, options, names, subject.probe)
 
 
 def _code_of(model: Any, saved: Path) -> bytes:
@@ -57,14 +58,20 @@ def _code_of(model: Any, saved: Path) -> bytes:
 
 
 def _build(
-    build: Build, saved: Path, code: bytes, folders: list[str], options: Options, probe: Probe | None
+    build: Build,
+    saved: Path,
+    code: bytes,
+    folders: list[str],
+    options: Options,
+    names: list[str],
+    probe: Probe | None,
 ) -> bytes:
     sys.path[:], known = folders, set(sys.modules)
     try:
         with as_export_error(_FAILURE):
             # The file was written a moment ago from the live model, so a Lambda in it is the caller's own.
             model = keras.saving.load_model(saved, cloudpickle.loads(code), compile=False, safe_mode=False)
-        return build(Subject(model, options).probed(probe))
+        return build(Subject(model, options, names).probed(probe))
     finally:
         for name in set(sys.modules) - known:  # They may have changed by the next export.
             if _is_the_users(sys.modules[name]):

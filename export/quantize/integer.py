@@ -25,6 +25,13 @@ _ARITHMETIC = _FIXED.keys() | {
     *("ADD", "SUB", "MUL", "DIV", "ABS", "RELU", "LEAKY_RELU", "ELU", "SQRT", "RSQRT", "MEAN", "SUM"),
     *("BATCH_MATMUL", "EXP", "LOG", "GELU"),
 }
+_TAKE_ANY_SCALE = {
+    "LOGISTIC",
+    "TANH",
+    "ADD",
+    "SUB",
+    "MUL",
+}  # Others make a table over their input's whole grid.
 _ONLY_8_BITS = {"ELU", "LOG_SOFTMAX", "ARG_MAX", "ARG_MIN", "EMBEDDING_LOOKUP"}
 _ONLY_8_BITS_ON_MICRO = {
     "REDUCE_MAX",
@@ -134,7 +141,7 @@ class Quantizer:
         if not _touches_float(op) or name == "SHAPE":
             self._add(name, list(map(self._first, op.inputs)), op.outputs, op.options)
         elif name in PRODUCTS:
-            self._product(op, plan.products)
+            self._product(op, plan)
         elif name in MOVERS:
             self._move(op, plan)
         elif name in COMPARISONS:
@@ -157,8 +164,8 @@ class Quantizer:
                 grid = self._reachable(op, inputs[-1].grid, grid)
             self._add(name, inputs, [self._new(output, grid) if grid else output], table)
 
-    def _product(self, op: Operator, bits: int) -> None:
-        x, weights = op.inputs[:2]
+    def _product(self, op: Operator, plan: Plan) -> None:
+        (x, weights), (result,), bits = op.inputs[:2], op.outputs, plan.products
         bias = op.inputs[2] if len(op.inputs) > 2 else None
         if weights not in self._weights:
             # Of the libraries for boards, one refuses a dense product with a scale for each row, and two err.
@@ -168,8 +175,14 @@ class Quantizer:
         if bias and (key := (bias, weights, x.grid)) not in self._biases:
             grid = Grid(4 * bits, weights.grid.scale * np.float32(x.grid.scale))
             self._biases[key] = constant(grid.encode(bias.data), grid.dtype, grid)
-        output = self._new(op.outputs[0], self._ranges.grid(op.outputs[0], bits))
-        self._add(op.name, [x, weights, bias and self._biases[key]], [output], op.options)
+        inputs, grid = [x, weights, bias and self._biases[key]], self._ranges.grid(result, bits)
+        if bits < plan.rest and set() < self._ranges.readers(result) <= _TAKE_ANY_SCALE:
+            # On a grid around zero, widening is a mere cast, with no wider tensor between.
+            grid = self._ranges.grid(result, bits, symmetric=True)
+            self._add(op.name, inputs, [narrow := result.like(dtype=grid.dtype, grid=grid)], op.options)
+            self._add("CAST", [narrow], [self._new(result, grid._replace(bits=16))])
+        else:
+            self._add(op.name, inputs, [self._new(result, grid)], op.options)
 
     def _move(self, op: Operator, plan: Plan) -> None:
         floats = [x for x in op.inputs if x.is_float]

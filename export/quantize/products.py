@@ -17,6 +17,7 @@ _LEAST_SHARE = 1 / 32  # A row is enlarged by no more than this, or its bias wou
 
 def fused(network: Network) -> Network:
     """W x + U h becomes [W U] [x h], which saves a call and an addition in each step."""
+    network = _with_shaped_operands(network)
     uses = Counter(x for op in network.operators for x in op.inputs) + Counter(network.outputs.values())
     plain = {op.outputs[0]: op for op in network.operators if _is_product(op) and not _activation(op)}
     sums = {
@@ -55,17 +56,29 @@ def with_even_rows(network: Network) -> Network:
     return dataclasses.replace(network, operators=operators)
 
 
+def _with_shaped_operands(network: Network) -> Network:
+    """A product flattens its operand by itself, and a concatenation does not."""
+    operators: list[Operator] = []
+    shaped: dict[tuple[Value, tuple[int, ...]], Value] = {}
+    for op in network.operators:
+        x = op.inputs[0]
+        if _is_product(op) and x.shape != (shape := (*op.outputs[0].shape[:-1], op.inputs[1].shape[1])):
+            if (x, shape) not in shaped:
+                operators.append(reshape(x, shaped.setdefault((x, shape), Value(shape, x.dtype))))
+            op = dataclasses.replace(op, inputs=[shaped[x, shape], *op.inputs[1:]])
+        operators.append(op)
+    return dataclasses.replace(network, operators=operators)
+
+
 def _as_one(halves: list[list[Any]], result: Operator, joined: Any) -> list[Operator]:
     biases = [half[2] if len(half) > 2 else None for half in halves]
     weights, bias, factors = joined(halves[0][1], halves[1][1], *biases)
     operators, parts, leading = [], [], result.outputs[0].shape[:-1]
-    for (x, own, *_), factor in zip(halves, factors, strict=True):
+    for (x, *_), factor in zip(halves, factors, strict=True):
         if x.data is not None:
             x = constant(factor * x.data.reshape(*leading, -1))
         elif factor != 1:
             operators.append(Operator("MUL", [x, constant(factor)], [x := x.like()], options("Mul")))
-        if x.shape[:-1] != leading:
-            operators.append(reshape(x, x := Value((*leading, own.shape[1]), x.dtype)))
         parts.append(x)
     both = Value((*leading, weights.shape[1]), weights.dtype)
     table = options(

@@ -64,7 +64,7 @@ class Ranges:
         own, shared = self.own_grid(tensor, bits), self.grid(tensor, bits)
         return own if bits == 8 and own.scale < shared.scale / 2 else shared
 
-    def grid(self, tensor: Value, bits: int) -> Grid:
+    def grid(self, tensor: Value, bits: int, symmetric: bool = False) -> Grid:
         if tensor.data is not None:
             return grid_for(tensor.data.min(initial=0), tensor.data.max(initial=0), bits)
         group = self._groups[tensor]
@@ -78,7 +78,7 @@ class Ranges:
             limit = max(_SATURATES[name][bits] for name in readers)
             low, high = max(low, -limit), min(high, limit)
         # A state's zero point is 0, so that cleared bytes are the initial state.
-        return grid_for(low, high, bits, symmetric=group in self._stateful)
+        return grid_for(low, high, bits, symmetric or group in self._stateful)
 
 
 def grid_for(low: float, high: float, bits: int, symmetric: bool = False) -> Grid:

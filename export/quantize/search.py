@@ -63,6 +63,8 @@ class Integers:
         self.asked, self.repairs = plans.PLANS[mode]
         if micro:  # On a Cortex-M, 8-bit gates cost ten times what 16-bit ones do.
             self.asked = [plan for plan in self.asked if plan.rest > 8]
+            if mode == "int8":  # A softmax in 16 bits takes 2 kB of arena for its tables, and none in float.
+                self.repairs = [Plan(8, 16, 16, back=UP_TO_WEIGHTS), *self.repairs]
         self._prepared = functools.cache(self._prepare)
 
     def candidate(self, recipe: Plan) -> Candidate | None:

@@ -50,13 +50,13 @@ class Subject:
         reference: Gives what the model itself computes for whole sequences.
     """
 
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: Any, options: Options, names: Sequence[str] = ()) -> None:
         self.given, self.options, self.streaming = model, options, bool(options.streaming)
         self.probe: Probe | None = None
         with as_export_error(), tf.device("CPU"), redirect(without_cudnn()):
             self.model = model.export_model(self.streaming) if isinstance(model, HasStandIn) else model
             check_weights(self.model)
-            self._inputs = ModelInputs(self.model, options.example_inputs)
+            self._inputs = ModelInputs(self.model, options.example_inputs, names)
             self._cells = _twins(self.model)
             self._chunked = Chunked(self._inputs, self._cells) if self.streaming else None
         self.timed = self._chunked.timed if self._chunked else self._inputs.likely_timed()

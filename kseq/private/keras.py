@@ -109,6 +109,11 @@ def is_optional(symbolic_input: Any) -> bool:
     return getattr(symbolic_input._keras_history.operation, "optional", False)
 
 
+def saved_name(symbolic_input: Any) -> str:
+    """The name that an input has once its model is saved and loaded."""
+    return symbolic_input._keras_history.operation.name
+
+
 def calls_after(symbolic: Any) -> list[tuple[Any, list[Any], list[Any]]]:
     """Each operation that reads an output of the one that made `symbolic`, with its inputs and outputs."""
     nodes = symbolic._keras_history.operation._outbound_nodes

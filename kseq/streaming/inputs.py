@@ -14,17 +14,18 @@ from kseq import engine
 from kseq.base.ports import Arrays, Port, by_name
 from kseq.base.walking import any_layer_has
 from kseq.engine import plain
-from kseq.private.keras import built_shape, calls_after, graph_of, layers_in
+from kseq.private.keras import built_shape, calls_after, graph_of, layers_in, saved_name
 from kseq.streaming.hooks import DeclaresInputs, DrawsExamples
 
 
 class ModelInputs:
     """The inputs of `model`: those that it declares, or else those of `examples` or of its first call.
 
-    A model declares them by being functional or Sequential, or through its `hooks`.
+    A model declares them by being functional or Sequential, or through its `hooks`. `names` replace the
+    inputs' own.
     """
 
-    def __init__(self, model: Any, examples: Any = None) -> None:
+    def __init__(self, model: Any, examples: Any = None, names: Sequence[str] = ()) -> None:
         self.model = model
         self.examples: Arrays | None = None
         declared = _declared(model)
@@ -33,7 +34,9 @@ class ModelInputs:
         self._structure = keras.tree.pack_sequence_as(template, list(range(len(specs))))
         self.ports = [
             Port(name, tuple(spec.shape), _carried_dtype(name, spec.dtype))
-            for name, spec in zip(_names(model, paths, specs, declared is not None), specs, strict=True)
+            for name, spec in zip(
+                names or _names(model, paths, specs, declared is not None), specs, strict=True
+            )
         ]
         self._limits = [_id_limit(model, spec, declared is not None) for spec in specs]
         self._normalizers = [_normalizer(model, spec, declared is not None) for spec in specs]
@@ -206,8 +209,13 @@ def _names(model: Any, paths: Sequence[Any], specs: Sequence[Any], declared: boo
         if path and isinstance(path[0], str):
             names.append("_".join(map(str, path)))
         else:
-            names.append(spec.name if declared else "_".join(map(str, (argument, *path))))
+            names.append(_name_of(spec) if declared else "_".join(map(str, (argument, *path))))
     return names
+
+
+def _name_of(symbolic: Any) -> str:
+    """On other backends than TensorFlow, files are made from a saved copy."""
+    return symbolic.name if keras.backend.backend() == "tensorflow" else saved_name(symbolic)
 
 
 def _carried_dtype(name: str, dtype: str) -> str:
