@@ -2,12 +2,12 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from kseq.export.errors import ExportError
+from kseq.export.errors import ExportError, ToolFailure
 from kseq.export.network import flatbuffer
 from kseq.export.runtime.worker import isolated
 from kseq.export.tflite import loop
@@ -33,6 +33,8 @@ def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
         if node.op == "EnsureShape":  # It has done its work, and TFLite has no such operator.
             node.op = "Identity"
             del node.attr["shape"]
+    for nodes in definition.node, *(function.node_def for function in definition.library.function):
+        _without_products_with_zero(nodes)
     inputs = [
         tf.TensorSpec(port.shape, port.dtype, name.removesuffix(":0"))
         for port, name in zip(graph.inputs, graph.input_tensors, strict=True)
@@ -48,7 +50,7 @@ def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
             guarantee_all_funcs_one_use=True,
         )
     except ConverterError as error:
-        raise ExportError(_explained(str(error))) from error
+        raise _explained(str(error)) from error
     model = flatbuffer.read(content)
     for subgraph in model.subgraphs:  # The converter's names grow with each fusion, to more than the weights.
         for tensor in subgraph.tensors:
@@ -59,9 +61,22 @@ def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
     return flatbuffer.write(model)
 
 
-def _explained(message: str) -> str:
+def _without_products_with_zero(nodes: Sequence[Any]) -> None:
+    """The converter folds `0 * x` to a constant, which is empty if a size of `x` is free."""
+    scalars = (
+        node for node in nodes if node.op == "Const" and not node.attr["value"].tensor.tensor_shape.dim
+    )
+    zeros = {node.name for node in scalars if not tf.make_ndarray(node.attr["value"].tensor)}
+    for node in (node for node in nodes if node.op == "Mul"):
+        if len(others := [name for name in node.input if name.partition(":")[0] not in zeros]) == 1:
+            node.op, node.input[:] = "ZerosLike", others
+
+
+def _explained(message: str) -> ExportError:
     missing = dict(re.findall(r"loc\((?:fused\[\"\w+:\", )?\"([^\"]*)\".*?'tf\.(\w+)' op", message))
     if not missing:
-        return f"TFLite's converter failed: {message[:2000]}"
+        return ToolFailure("TFLite's converter failed")
     places = ", ".join(f"{kind} (in {place})" for place, kind in list(missing.items())[:5])
-    return f"TFLite has no built-in operator for {places}. Write that layer with other operations."
+    return ExportError(
+        f"TFLite has no built-in operator for {places}. Write that layer with other operations."
+    )

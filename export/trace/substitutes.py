@@ -42,7 +42,17 @@ def _index(original: Callable[..., Tensor], tensor: Tensor, index: Any, *more: A
     return tensor
 
 
+def _bias_add(
+    original: Callable[..., Tensor], x: Tensor, bias: Tensor, data_format: Any = None, name: Any = None
+) -> Tensor:
+    """Keras adds one row of one channel as a bias along time, which TFLite's converter cannot."""
+    if not (data_format or "").startswith("NC"):
+        return original(x, bias, data_format, name)
+    return x + tf.reshape(bias, [-1, *[1] * (len(x.shape) - 2)])
+
+
 REPLACEMENTS: Replacements = {
+    (tf.nn, "bias_add"): _bias_add,
     INDEXING: _index,
     ARGMAX: functools.partial(_place_of, tf.argmax),
     ARGMIN: functools.partial(_place_of, tf.argmin),

@@ -15,6 +15,7 @@ from kseq.export.verify.feeding import Case
 
 TOLERANCE = 1e-4
 _NOISE = 1e-6
+_VARIATIONS = 100  # So at the default tolerance, no channel is off by more than 1% of its own range.
 _WILD = 4.0  # Two orbits of one chaotic network are never so far apart.
 
 
@@ -29,7 +30,7 @@ class Rounding:
                     f"The output {name!r} of {subject.model.name!r} is NaN on the inputs that were to verify "
                     "it. Pass `example_inputs` on which it is not."
                 )
-        self._scales = {name: max(magnitude(c.expected[name]) for c in usual) for name in usual[0].expected}
+        self._usual = usual
 
     def error(self, case: Case, actual: Arrays) -> float:
         return max(float(self._errors(case, name, actual[name]).max(initial=0)) for name in case.expected)
@@ -57,5 +58,20 @@ class Rounding:
         return max(errors, default=None)
 
     def _errors(self, case: Case, name: str, actual: np.ndarray) -> np.ndarray:
-        wanted = case.expected[name]
-        return relative_errors(wanted, actual, max(self._scales[name], magnitude(wanted)))
+        samples = [each.expected[name] for each in (*self._usual, case)]
+        return relative_errors(case.expected[name], actual, _scales(samples))
+
+
+def _scales(samples: Sequence[np.ndarray]) -> np.ndarray:
+    """The largest value, but less for a channel whose own variation would be lost beside that."""
+    largest = np.array(max(map(magnitude, samples)))
+    if largest <= 1 or len({x.shape[-1:] for x in samples}) > 1 or samples[0].ndim < 2:
+        return largest
+    columns = [
+        np.nan_to_num(x.reshape(-1, x.shape[-1]).astype("float32", copy=False)) for x in samples if x.size
+    ]
+    low, high = np.min([x.min(0) for x in columns], 0), np.max([x.max(0) for x in columns], 0)
+    spans = np.maximum(high.astype(float) - low, np.maximum(1e-3 * np.abs(high), 1e-6 * largest))
+    return np.where(
+        low == 0, largest, np.minimum(largest, _VARIATIONS * spans)
+    )  # A rectifier may hardly move.

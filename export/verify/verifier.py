@@ -21,6 +21,7 @@ APART = 0.5  # The error of a frame that has little to do with the model's.
 # The frames that the model is run on, to learn how its outputs vary, and those that a file is run on.
 _SURVEYED, _CHECKED = (2000, 400_000), (1500, 20_000)
 _PRODUCTS_SURVEYED, _PRODUCTS_CHECKED = 2e10, 8e8  # Within those limits, so many multiplications decide.
+_WORST_FADED = 2.0  # Times the tolerance
 _FEWEST_VALUES = 16  # Of a channel, to tell how it varies
 
 
@@ -165,7 +166,7 @@ class Verifier:
             for case, got in zip(self._hard, actual[len(judged) :], strict=True):
                 error = float(np.median(variation.by_sequence(case.expected[name], got[name])))
                 yield (
-                    error / WORST_SEQUENCE,
+                    error / (_WORST_FADED if self._data else WORST_SEQUENCE),
                     f"its output {name!r} is off by {error:.2g} of its variation",
                     case,
                 )

@@ -143,7 +143,7 @@ def name_outputs(outputs: Any) -> dict[str, Any]:
     return {f"output_{index}": leaf for index, (_, leaf) in enumerate(leaves)}
 
 
-def relative_errors(expected: np.ndarray, actual: np.ndarray, scale: float | None = None) -> np.ndarray:
+def relative_errors(expected: np.ndarray, actual: np.ndarray, scale: Any = None) -> np.ndarray:
     """Each element's error, as a share of `scale`: by default, the size of the largest expected value."""
     if expected.shape != actual.shape:
         return np.full(expected.shape or (1,), np.inf)
@@ -151,7 +151,8 @@ def relative_errors(expected: np.ndarray, actual: np.ndarray, scale: float | Non
         return (expected != actual).astype(float)
     expected, actual = expected.astype(float), actual.astype(float)
     with np.errstate(invalid="ignore"):
-        errors = np.abs(actual - expected) / np.maximum(np.abs(expected), scale or magnitude(expected))
+        sizes = magnitude(expected) if scale is None else scale
+        errors = np.abs(actual - expected) / np.where(np.abs(expected) < 1e8, sizes, np.abs(expected))
     # Where the model itself gives NaN there is nothing to agree with.
     return np.where((actual == expected) | np.isnan(expected), 0.0, np.nan_to_num(errors, nan=np.inf))
 
