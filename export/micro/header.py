@@ -1,140 +1,186 @@
-"""The C header that goes with a TFLite Micro file."""
+"""The C header that goes with a TFLite Micro file: the file's bytes, its ports, and the device's loop."""
 
+import hashlib
 import math
+import os
 import re
-from collections.abc import Iterable
-from typing import Any
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kseq.base.ports import Port
-from kseq.export.report import Report
+from kseq.export import files
+from kseq.export.errors import ExportError
+from kseq.export.micro.templates import HEADER
+from kseq.export.network import ir
+from kseq.export.network.ids import id_limits
 from kseq.export.runtime.runners import STATE_IN, STATE_OUT
 
 # MicroMutableOpResolver's methods that are not the operator's name in title case.
-_METHODS = {"CUMSUM": "CumSum", "PADV2": "PadV2", "BATCH_MATMUL": "BatchMatMul"}
-_C_TYPES = {"float32": "float", "bool": "uint8_t"}
-
-_TEMPLATE = """\
-/* A streaming model for TFLite Micro, written by kseq. It is valid as C and as C++. */
-#ifndef {NAME}_MODEL_H_
-#define {NAME}_MODEL_H_
-
-#include <stdint.h>
-
-#ifndef KSEQ_TYPES_
-#define KSEQ_TYPES_
-/* A value is scale * (stored - zero_point). A scale of 0 marks values that are stored as they are. */
-typedef struct {{
-  const char* name;
-  int index; /* For interpreter.input(index) or interpreter.output(index). */
-  int count; /* Values. */
-  int bytes;
-  float scale;
-  int zero_point;
-}} KseqTensor;
-
-/* After each call, save the bytes of output `output`. Before the next, copy them to input `input`. */
-typedef struct {{
-  const char* name;
-  int input;
-  int output;
-  int offset; /* Into the saved state. */
-  int bytes;
-  float scale;
-  int zero_point;
-}} KseqState;
-
-#ifdef __cplusplus
-#define KSEQ_ALIGNED alignas(16)
-#else
-#define KSEQ_ALIGNED _Alignas(16)
-#endif
-#endif
-
-/* Measured with the reference kernels on a 64-bit machine. Optimized kernels may want more. */
-#define {NAME}_ARENA_SIZE {arena}
-
-/* For tflite::MicroMutableOpResolver<{NAME}_OPERATOR_COUNT>. */
-#define {NAME}_OPERATOR_COUNT {operator_count}
-#define {NAME}_REGISTER_OPERATORS(resolver) \\
-  do {{ \\
-{operators}
-  }} while (0)
-
-{types}
-
-#define {NAME}_INPUT_COUNT {input_count}
-static const KseqTensor {name}_inputs[] = {{
-{inputs}
-}};
-
-#define {NAME}_OUTPUT_COUNT {output_count}
-static const KseqTensor {name}_outputs[] = {{
-{outputs}
-}};
-
-#define {NAME}_STATE_COUNT {state_count}
-static const KseqState {name}_states[] = {{
-{states}
-}};
-
-#define {NAME}_STATE_BYTES {state_bytes}
-static const unsigned char {name}_initial_state[{state_room}] = {{0}};
-
-#define {NAME}_MODEL_BYTES {size}
-KSEQ_ALIGNED static const unsigned char {name}_model[] = {{
-{model}
-}};
-
-#endif
-"""
+_METHODS = {"CUMSUM": "CumSum", "PADV2": "PadV2"}
+_STORED_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
+_OWN_FIRST_LINE = re.compile(rb"(\xef\xbb\xbf)?/\* A (streaming )?model for TFLite Micro, written by kseq\.")
+_PLAIN_NAME = re.compile("[a-z][a-z0-9]*(_[a-z0-9]+)*")
 
 
-def header(content: bytes, report: Report) -> str:
-    """Its identifiers start with the file's name. Names from the model appear only inside strings."""
-    name = re.sub("[^a-z0-9]+", "_", report.path.stem.lower()).strip("_")
-    name = name if name[:1].isalpha() else f"model_{name}".rstrip("_")
-    inputs, outputs = (list(ports.values()) for ports in report.signature)
-    returned = {port.name: index for index, port in enumerate(outputs)}
-    states, offset, hidden = [], 0, set()
-    for index, port in enumerate(inputs):
-        bare = port.name.removeprefix(STATE_IN)
-        if STATE_OUT + bare in returned:
-            states.append(_entry(bare, index, returned[STATE_OUT + bare], offset, _bytes(port), *_grid(port)))
-            offset += _bytes(port)
-            hidden |= {port.name, STATE_OUT + bare}
-    own = [
-        [(i, port) for i, port in enumerate(ports) if port.name not in hidden] for ports in (inputs, outputs)
+class _Slot(NamedTuple):
+    """An input or output, and its place among the interpreter's."""
+
+    name: str
+    place: int
+    value: ir.Value
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.value.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.value.dtype.itemsize
+
+    @property
+    def stored_type(self) -> str:
+        return _STORED_TYPES.get(self.value.dtype.name, f"{self.value.dtype.name}_t")
+
+    @property
+    def passed_type(self) -> str:
+        """In the arguments of `step`."""
+        return "float" if self.value.grid else "bool" if self.value.dtype == bool else self.stored_type
+
+    @property
+    def coding(self) -> tuple[str, int]:
+        grid = self.value.grid
+        return f"{grid.scale if grid else 0:.9e}f", grid.zero_point if grid else 0
+
+
+def header_path(path: Path) -> Path:
+    """Where the header of the file at `path` goes. Raises if that would lose a file of the user's."""
+    if path.suffix.lower() == ".h":
+        raise ExportError(
+            f"{path.name!r} is the name that the C header will have. End the model's in .tflite."
+        )
+    destination = path.with_suffix(".h")
+    files.check_writable(destination)
+    try:
+        with destination.open("rb") as file:
+            is_foreign = not _OWN_FIRST_LINE.match(file.read(100))
+    except FileNotFoundError:
+        is_foreign = False
+    except OSError:
+        is_foreign = True
+    if is_foreign:
+        raise ExportError(
+            f"The C header of {path.name!r} would replace {str(destination)!r}, which kseq did not write. "
+            "Export under another name, or move that file."
+        )
+    return destination
+
+
+def identifier(path: Path) -> str:
+    """What starts each name in the header. A file name that C cannot spell as it is gets a hash as well."""
+    if _PLAIN_NAME.fullmatch(path.stem):
+        return path.stem
+    words = re.findall("[a-z0-9]+", path.stem.lower())
+    words = words if words and words[0][0].isalpha() else ["model", *words]
+    return "_".join([*words, hashlib.sha256(os.fsencode(path.stem)).hexdigest()[:8]])
+
+
+def header(content: bytes, path: Path, arena: int) -> str:
+    """For the file `content` at `path`. Names from the model appear only inside strings."""
+    name, network = identifier(path), ir.read(content)
+    inputs, outputs, states = _slots(network)
+    ports = {
+        f"{side}_{number}": slot
+        for side, slots in (("input", inputs), ("output", outputs))
+        for number, slot in enumerate(slots)
+    }
+    offsets = np.cumsum([0, *(before.nbytes for before, _ in states)]).tolist()
+    carried = [(*pair, offset) for pair, offset in zip(states, offsets, strict=False)]
+    entries = [
+        _entry(a.name.removeprefix(STATE_IN), a.place, b.place, offset, a.nbytes, *a.coding)
+        for a, b, offset in carried
     ]
-    return _TEMPLATE.format(
+    initial = b"".join(np.full(a.size, a.coding[1], a.value.dtype).tobytes() for a, _ in states)
+    operators = sorted({operator.name for operator in network.operators})
+    return HEADER.substitute(
         name=name,
         NAME=name.upper(),
-        arena=report.arena_size,
-        operator_count=len(report.operators),
-        operators=_lines(f"  (resolver).Add{_method(operator)}(); \\" for operator in report.operators),
-        types="\n".join(
-            f"typedef {_C_TYPES.get(port.dtype, port.dtype + '_t')} {name}_{side}_{number}_t;"
-            for side, ports in zip(("input", "output"), own, strict=True)
-            for number, (_, port) in enumerate(ports)
-        ),
-        input_count=len(own[0]),
-        inputs=_tensors(own[0]),
-        output_count=len(own[1]),
-        outputs=_tensors(own[1]),
+        arena=arena,
+        operator_count=len(operators),
+        operators=_lines((f"(resolver).Add{_method(operator)}(); \\" for operator in operators), 4),
+        types="\n".join(f"typedef {slot.stored_type} {name}_{key}_t;" for key, slot in ports.items()),
+        sizes="\n".join(f"#define {name.upper()}_{key.upper()}_SIZE {s.size}" for key, s in ports.items()),
+        input_count=len(inputs),
+        inputs=_tensors(inputs),
+        output_count=len(outputs),
+        outputs=_tensors(outputs),
         state_count=len(states),
-        states=_lines(states or [_entry("", 0, 0, 0, 0, "0.0f", 0)]),  # C has no empty arrays.
-        state_bytes=offset,
-        state_room=max(offset, 1),
+        states=_lines(entries or [_entry("", 0, 0, 0, 0, "0.0f", 0)]),  # C has no empty arrays.
+        state_bytes=len(initial),
+        state_room=max(len(initial), 1),
+        initial_state=_bytes(initial.rstrip(b"\0") or b"\0"),
+        checksum=f"{zlib.crc32(content):#010x}u",
         size=len(content),
-        model=_lines(
-            "".join(f"0x{byte:02x}," for byte in content[i : i + 20]) for i in range(0, len(content), 20)
+        model=_bytes(content),
+        arguments=", ".join(ports),
+        parameters=", ".join(
+            f"{'const ' * key.startswith('input')}{slot.passed_type}* {key}" for key, slot in ports.items()
+        ),
+        described=_lines((f"*   {k}: {_string(s.name)}, {list(s.value.shape)}" for k, s in ports.items()), 3),
+        feed=_lines(
+            [
+                *_feed(name, inputs, id_limits(network)),
+                *(f"memcpy(in({a.place}), state_ + {offset}, {a.nbytes});" for a, _, offset in carried),
+            ],
+            4,
+        ),
+        collect=_lines(
+            [
+                *(f"memcpy(state_ + {offset}, out({b.place}), {b.nbytes});" for _, b, offset in carried),
+                *_collect(name, outputs),
+            ],
+            4,
         ),
     )
 
 
-def _tensors(ports: Iterable[tuple[int, Port]]) -> str:
-    return _lines(_entry(port.name, index, _count(port), _bytes(port), *_grid(port)) for index, port in ports)
+def _slots(network: ir.Network) -> tuple[list[_Slot], list[_Slot], list[tuple[_Slot, _Slot]]]:
+    """The model's own inputs and outputs, and each state's pair."""
+    inputs, outputs = (
+        {name: _Slot(name, place, value) for place, (name, value) in enumerate(side.items())}
+        for side in (network.inputs, network.outputs)
+    )
+    pairs = {name: STATE_OUT + name.removeprefix(STATE_IN) for name in inputs}
+    states = [(inputs.pop(before), outputs.pop(after)) for before, after in pairs.items() if after in outputs]
+    return list(inputs.values()), list(outputs.values()), states
+
+
+def _feed(name: str, inputs: Sequence[_Slot], limits: Mapping[str, int]) -> Iterator[str]:
+    for number, slot in enumerate(inputs):
+        given, tensor = f"input_{number}, {name}_inputs[{number}]", f"in({slot.place})"
+        if slot.name in limits:
+            yield f"if (!kseq_loop_1::are_rows({given}, {limits[slot.name]})) return false;"
+        if slot.value.grid:
+            kind = slot.value.dtype.name.upper()
+            yield f"kseq_loop_1::encode<{slot.stored_type}>({given}, {kind}_MIN, {kind}_MAX, {tensor});"
+        else:
+            yield f"memcpy({tensor}, input_{number}, {slot.nbytes});"
+
+
+def _collect(name: str, outputs: Sequence[_Slot]) -> Iterator[str]:
+    for number, slot in enumerate(outputs):
+        wanted, tensor = f"output_{number}", f"out({slot.place})"
+        if slot.value.grid:
+            call = f"kseq_loop_1::decode<{slot.stored_type}>({tensor}, {name}_outputs[{number}], {wanted})"
+        else:
+            call = f"memcpy({wanted}, {tensor}, {slot.nbytes})"
+        yield f"if ({wanted}) {call};"
+
+
+def _tensors(slots: Iterable[_Slot]) -> str:
+    return _lines(_entry(slot.name, slot.place, slot.size, slot.nbytes, *slot.coding) for slot in slots)
 
 
 def _method(operator: str) -> str:
@@ -142,22 +188,19 @@ def _method(operator: str) -> str:
 
 
 def _entry(name: str, *fields: Any) -> str:
+    return f"{{{_string(name)}, {', '.join(map(str, fields))}}},"
+
+
+def _string(name: str) -> str:
     # Octal escapes end after three digits, and leave no quote, trigraph or comment mark.
     text = "".join(chr(b) if re.fullmatch(rb"[\w .-]", bytes([b])) else f"\\{b:03o}" for b in name.encode())
-    return f'{{"{text}", {", ".join(map(str, fields))}}},'
+    return f'"{text}"'
 
 
-def _grid(port: Port) -> tuple[str, int]:
-    return f"{port.scale or 0:.9e}f", port.zero_point
+def _bytes(content: bytes) -> str:
+    rows = (content[start : start + 20] for start in range(0, len(content), 20))
+    return _lines("".join(f"0x{byte:02x}," for byte in row) for row in rows)
 
 
-def _count(port: Port) -> int:
-    return math.prod(size or 1 for size in port.shape)
-
-
-def _bytes(port: Port) -> int:
-    return _count(port) * np.dtype(port.dtype).itemsize
-
-
-def _lines(lines: Iterable[str]) -> str:
-    return "\n".join(f"  {line}" for line in lines)
+def _lines(lines: Iterable[str], indent: int = 2) -> str:
+    return "\n".join(" " * indent + line for line in lines)

@@ -102,7 +102,7 @@ def read(content: bytes) -> Network:
     graph, names = model.subgraphs[0], flatbuffer.operator_names(model)
     constants: dict[Any, Value] = {}  # Each step of an unrolled loop must meet the very same weights.
     tensors = [
-        t if t.data is None else constants.setdefault((t.dtype, t.shape, t.data.tobytes()), t)
+        t if t.data is None or t.grid else constants.setdefault((t.dtype, t.shape, t.data.tobytes()), t)
         for t in (read_tensor(model, tensor) for tensor in graph.tensors)
     ]
     operators = [
@@ -186,7 +186,15 @@ def read_tensor(model: Any, tensor: Any) -> Value:
     shape = () if tensor.shape is None else tuple(map(int, tensor.shape))
     signature = None if tensor.shapeSignature is None else tuple(map(int, tensor.shapeSignature))
     data = np.zeros(shape, _TYPES[tensor.type]) if 0 in shape else tensor_data(model, tensor)
-    return Value(shape, _TYPES[tensor.type], data, signature)
+    return Value(shape, _TYPES[tensor.type], data, signature, _read_grid(tensor))
+
+
+def _read_grid(tensor: Any) -> Grid | None:
+    stored = tensor.quantization
+    if stored is None or stored.scale is None or not len(stored.scale):
+        return None
+    scale = np.array(stored.scale) if len(stored.scale) > 1 else float(stored.scale[0])
+    return Grid(8 * _TYPES[tensor.type].itemsize, scale, int(stored.zeroPoint[0]), stored.quantizedDimension)
 
 
 def _with_distinct_ports(network: Network) -> Network:

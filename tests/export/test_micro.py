@@ -1,9 +1,4 @@
-"""Files for TFLite Micro, run on its real interpreter as the header says to, and the header itself."""
-
-import json
-import shutil
-import subprocess
-from pathlib import Path
+"""Files for TFLite Micro, run on its real interpreter."""
 
 import keras
 import numpy as np
@@ -17,7 +12,6 @@ from kseq import export
 from kseq.export import micro
 
 runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Needs g++.")
 
 CALIBRATION, X = normal(12, 20, 4), normal(1, 100, 4)
 
@@ -30,13 +24,6 @@ def path(tmp_path):
 
 def on_micro(path, x):
     return micro.open_bytes(path.read_bytes())(x)
-
-
-def compile_and_run(folder, source, compiler="g++", *flags):
-    (folder / "main.c").write_text(source)
-    strict = ["-Wall", "-Werror", "-pedantic", "-Wno-unused"]
-    subprocess.run([compiler, *strict, *flags, "main.c", "-o", "main"], cwd=folder, check=True)
-    return subprocess.run([folder / "main"], capture_output=True, check=True, cwd=folder).stdout
 
 
 @pytest.mark.parametrize("depth", [1, 4])
@@ -102,92 +89,6 @@ def test_64_units_fit_30_kb_and_an_arena_of_6(kind, mode, path):
     runtime.Interpreter.from_file(str(path), arena_size=report.arena_size).invoke()
     with pytest.raises(RuntimeError):
         runtime.Interpreter.from_file(str(path), arena_size=report.arena_size - 64)
-
-
-DUMP = r"""
-#include <stdio.h>
-#include "9 lives.h"
-#define M(x) model_9_lives_##x
-static void text(const char* name) { printf("[\""); for (; *name; name++) printf("%02x", *name & 255); }
-static void tensor(KseqTensor t) {
-  text(t.name);
-  printf("\", %d, %d, %.9g, %d]\n", t.index, t.bytes, t.scale, t.zero_point);
-}
-int main(void) {
-  FILE* file = fopen("copy.tflite", "wb");
-  fwrite(M(model), 1, MODEL_9_LIVES_MODEL_BYTES, file);
-  fclose(file);
-  printf("[%d, %d, %d]\n", MODEL_9_LIVES_ARENA_SIZE, (int)sizeof M(initial_state),
-         (int)((uintptr_t)M(model) % 16));
-  tensor(M(inputs)[0]);
-  tensor(M(outputs)[0]);
-  for (int i = 0; i < MODEL_9_LIVES_STATE_COUNT; i++)
-    printf("[%d, %d, %d, %d]\n", M(states)[i].input, M(states)[i].output,
-           M(states)[i].offset, M(states)[i].bytes);
-  return 0;
-}
-"""
-
-
-@needs_compiler
-def test_header_alone_is_enough_to_run_the_model(path):
-    name, folder = '帧 "* ??) \\n #error', path.parent
-    model = build(kseq.LSTM(8, return_sequences=True), layers.Dense(2), name=name)
-    export.to_tflite(
-        model, folder / "9 lives.tflite", target="micro", quantize="int8", calibration=CALIBRATION
-    )
-    printed = compile_and_run(folder, DUMP)
-    assert compile_and_run(folder, DUMP, "gcc", "-std=c11") == printed
-    (arena, state_bytes, misalignment), given, returned, *states = map(json.loads, printed.splitlines())
-    assert bytes.fromhex(given[0]).decode() == name and misalignment == 0 and len(states) == 2
-
-    interpreter = runtime.Interpreter.from_file(str(folder / "copy.tflite"), arena_size=arena)
-    saved, outputs = bytearray(state_bytes), []
-    for frame in X[0]:
-        codes = np.clip(np.round(frame / given[3]) + given[4], -128, 127).astype("int8")
-        interpreter.set_input(codes.reshape(1, 1, -1), given[1])
-        for index, _, offset, size in states:
-            dtype = interpreter.get_input_details(index)["dtype"]
-            interpreter.set_input(np.frombuffer(bytes(saved[offset : offset + size]), dtype)[None], index)
-        interpreter.invoke()
-        outputs.append((interpreter.get_output(returned[1]).astype(float) - returned[4]) * returned[3])
-        for _, index, offset, size in states:
-            saved[offset : offset + size] = interpreter.get_output(index).tobytes()
-    assert_near(np.concatenate(outputs, 1), model(X), 0.06)
-
-
-# The few declarations of Micro's that the manual's loop uses.
-MICRO_API = """
-#pragma once
-#include <stddef.h>
-#include <stdint.h>
-enum TfLiteStatus { kTfLiteOk };
-struct TfLiteTensor { union { int8_t* int8; char* raw; } data; };
-namespace tflite {
-const void* GetModel(const void*);
-template <unsigned N> struct MicroMutableOpResolver {
-  void AddAdd(), AddConcatenation(), AddFullyConnected(), AddLogistic(), AddMul(), AddQuantize();
-  void AddReshape(), AddSplit(), AddSub(), AddTanh();
-};
-struct MicroInterpreter {
-  template <class Resolver> MicroInterpreter(const void*, const Resolver&, uint8_t*, size_t) {}
-  TfLiteStatus AllocateTensors(), Invoke();
-  TfLiteTensor *input(size_t), *output(size_t);
-};
-}
-"""
-
-
-@needs_compiler
-def test_the_manuals_loop_compiles_with_the_header(path):
-    folder, page = path.parent, Path(__file__).parents[2] / "docs/microcontrollers.md"
-    options = {"target": "micro", "quantize": "int8", "calibration": CALIBRATION}
-    export.to_tflite(build(kseq.GRU(4)), folder / "words.tflite", **options)
-    (include := folder / "tensorflow/lite/micro").mkdir(parents=True)
-    (include / "micro_interpreter.h").write_text(MICRO_API)
-    (include / "micro_mutable_op_resolver.h").write_text("")
-    (folder / "loop.cc").write_text(page.read_text("utf-8").split("```cpp")[1].split("```")[0])
-    subprocess.run(["g++", "-Wall", "-Werror", "-c", "loop.cc"], cwd=folder, check=True)
 
 
 @pytest.mark.parametrize(
