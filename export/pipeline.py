@@ -9,7 +9,7 @@ from kseq.convert import QuantizationAware
 from kseq.engine import Job, Operands, Result
 from kseq.export.errors import ExportError
 from kseq.export.micro import interpreter
-from kseq.export.micro.header import header
+from kseq.export.micro.header import header, header_path
 from kseq.export.network import ir
 from kseq.export.network.lowering import lower
 from kseq.export.onnx import converter as onnx_converter
@@ -103,9 +103,9 @@ def _without_loops(model: Any, options: Options) -> Artifact:
         verdict = floating.verify(subject, content, _tolerance(options), opener=opener)
     if not on_micro:
         return Artifact(content, report_of(content, options, verdict, details))
-    path, arena = options.path.with_suffix(".h"), isolated(interpreter.arena_size, content)
+    path, arena = header_path(options.path), isolated(interpreter.arena_size, content)
     report = report_of(content, options, verdict, details | {"arena_size": arena, "header": path})
-    return Artifact(content, report, {path: header(content, report).encode()})
+    return Artifact(content, report, {path: header(content, options.path, arena).encode()})
 
 
 def _rewritten(
@@ -131,11 +131,8 @@ def _check_options(options: Options) -> None:
         raise ExportError(
             f'TFLite Micro has no kernels for `quantize="{options.quantize}"`. Use "int8", "int16x8" or None.'
         )
-    if options.target and options.path.suffix.lower() == ".h":
-        raise ExportError(
-            f"{options.path.name!r} is the name that the C header will have. End the model's in .tflite."
-        )
     if options.target:
+        header_path(options.path)
         interpreter.require_interpreter()
     if options.quantize and options.calibration is None:
         raise ExportError(
