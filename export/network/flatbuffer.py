@@ -89,17 +89,26 @@ def _copy(model: Any, graph: Any, index: int) -> int:
 
 
 def set_metadata(model: Any, metadata: Mapping[str, Any]) -> None:
-    model.buffers.append(schema.BufferT(np.frombuffer(json.dumps(metadata).encode(), np.uint8)))
-    others = [entry for entry in model.metadata or () if entry.name != _METADATA]
-    model.metadata = [*others, schema.MetadataT(_METADATA, len(model.buffers) - 1)]
+    set_entry(model, _METADATA, json.dumps(metadata).encode())
 
 
 def metadata_of(content: bytes) -> dict[str, Any]:
+    return json.loads(entry_of(content, _METADATA) or "{}")
+
+
+def set_entry(model: Any, name: bytes, data: bytes) -> None:
+    model.buffers.append(schema.BufferT(np.frombuffer(data, np.uint8)))
+    others = [entry for entry in model.metadata or () if entry.name != name]
+    model.metadata = [*others, schema.MetadataT(name, len(model.buffers) - 1)]
+
+
+def entry_of(content: bytes, name: bytes) -> bytes:
+    """What the file's metadata holds under `name`, if anything."""
     model = schema.Model.GetRootAs(content)
     for entry in map(model.Metadata, range(model.MetadataLength())):
-        if entry.Name() == _METADATA:
-            return json.loads(model.Buffers(entry.Buffer()).DataAsNumpy().tobytes())
-    return {}
+        if entry.Name() == name:
+            return model.Buffers(entry.Buffer()).DataAsNumpy().tobytes()
+    return b""
 
 
 def operator_names(model: Any) -> list[str]:

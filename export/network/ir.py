@@ -1,6 +1,7 @@
 """A loop-free TFLite model as a list of operators over tensors, which is simple to rewrite."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,14 @@ from kseq.export.network import flatbuffer
 _CODES = {name: code for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _TYPES = {
     getattr(schema.TensorType, name.upper()): np.dtype(name)
-    for name in ("float32", "float16", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
+    for name in (
+        *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+        *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    )
 }
 _TYPE_CODES = {dtype: code for code, dtype in _TYPES.items()}
+_OPERANDS = {"SPLIT": 1, "FILL": 1, "SELECT": 1, "SELECT_V2": 1, "EMBEDDING_LOOKUP": 1}
+_OPERANDS |= {"TRANSPOSE_CONV": 2, "SPARSE_TO_DENSE": 2}
 
 
 class Grid(NamedTuple):
@@ -50,6 +56,10 @@ class Value:
     def is_static(self) -> bool:
         return -1 not in (self.signature or ())
 
+    @property
+    def has_many_scales(self) -> bool:
+        return self.grid is not None and np.size(self.grid.scale) > 1
+
     def like(self, **changes: Any) -> "Value":
         """A new tensor that an operator computes, shaped as this one."""
         return dataclasses.replace(Value(self.shape, self.dtype, signature=self.signature), **changes)
@@ -66,6 +76,20 @@ class Operator:
     inputs: list[Any]  # Tensors, and None for an optional input that is left out.
     outputs: list[Value]
     options: Any = None
+
+    @property
+    def operand(self) -> Value:
+        """The input whose type picks the kernel."""
+        return self.inputs[_OPERANDS.get(self.name, 0)]
+
+    @property
+    def rank(self) -> int:
+        return max(len(x.shape) for x in (*self.inputs, *self.outputs) if x)
+
+    @property
+    def broadcasts(self) -> bool:
+        """Of an operator that works value by value."""
+        return len({x.shape for x in self.inputs if x}) > 1
 
 
 def reshape(source: Value, target: Value) -> Operator:
@@ -105,21 +129,23 @@ def read(content: bytes) -> Network:
         t if t.data is None or t.grid else constants.setdefault((t.dtype, t.shape, t.data.tobytes()), t)
         for t in (read_tensor(model, tensor) for tensor in graph.tensors)
     ]
-    operators = [
-        Operator(
-            names[operator.opcodeIndex],
-            [tensors[index] if index >= 0 else None for index in operator.inputs],
-            [tensors[index] for index in operator.outputs],
-            operator.builtinOptions,
-        )
-        for operator in graph.operators or ()
-    ]
+    operators = [read_operator(entry, names, tensors) for entry in graph.operators or ()]
     signature = model.signatureDefs[0]
     inputs, outputs = (
         {entry.name.decode(): tensors[entry.tensorIndex] for entry in entries}
         for entries in (signature.inputs, signature.outputs)
     )
     return Network(operators, inputs, outputs, flatbuffer.metadata_of(content))
+
+
+def read_operator(entry: Any, names: Sequence[str], tensors: Sequence[Value]) -> Operator:
+    inputs, outputs = ([] if side is None else side for side in (entry.inputs, entry.outputs))
+    return Operator(
+        names[entry.opcodeIndex],
+        [tensors[index] if index >= 0 else None for index in inputs],
+        [tensors[index] for index in outputs],
+        entry.builtinOptions,
+    )
 
 
 def tensor_data(model: Any, tensor: Any) -> np.ndarray | None:
@@ -166,7 +192,7 @@ def write(network: Network) -> bytes:
 def operator_code(name: str) -> Any:
     code = schema.OperatorCodeT()
     code.builtinCode, code.deprecatedBuiltinCode = _CODES[name], min(_CODES[name], 127)
-    code.version = 2 if name == "BROADCAST_TO" else 1  # LiteRT has one kernel for all versions that it knows.
+    code.version = 2 if name == "BROADCAST_TO" else 1  # Enough to load it. See `versions.declared`.
     return code
 
 
@@ -185,6 +211,8 @@ def write_tensor(tensor: Value, buffer: int) -> Any:
 def read_tensor(model: Any, tensor: Any) -> Value:
     shape = () if tensor.shape is None else tuple(map(int, tensor.shape))
     signature = None if tensor.shapeSignature is None else tuple(map(int, tensor.shapeSignature))
+    if tensor.type not in _TYPES:  # Strings and handles
+        return Value(shape, np.dtype(object), None, signature)
     data = np.zeros(shape, _TYPES[tensor.type]) if 0 in shape else tensor_data(model, tensor)
     return Value(shape, _TYPES[tensor.type], data, signature, _read_grid(tensor))
 
