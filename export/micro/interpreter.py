@@ -9,24 +9,11 @@ import numpy as np
 
 from kseq.base.ports import Arrays
 from kseq.export.errors import ExportError
-from kseq.export.network import flatbuffer
+from kseq.export.network import flatbuffer, ir
+from kseq.export.network.ids import id_limits
 from kseq.export.runtime.runners import Runner
 from kseq.export.runtime.sessions import open_session
 
-# The built-in operators that Micro has, less those for loops, which give wrong results there.
-OPERATORS = frozenset(
-    """
-    ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO
-    CAST CEIL CONCATENATION CONV_2D COS CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE DIV
-    DYNAMIC_UPDATE_SLICE ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS FILL FLOOR FLOOR_DIV FLOOR_MOD
-    FULLY_CONNECTED GATHER GATHER_ND GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION L2_POOL_2D LEAKY_RELU
-    LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN
-    MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2 PRELU QUANTIZE REDUCE_ALL REDUCE_MAX REDUCE_MIN RELU
-    RELU6 RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND RSQRT SELECT_V2 SHAPE SIN SLICE
-    SOFTMAX SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE
-    STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV UNPACK ZEROS_LIKE
-    """.split()  # noqa: SIM905
-)
 ALIGNMENT = 16
 
 
@@ -37,8 +24,14 @@ class MicroSession:
         described = open_session(content)  # Micro's tensors have no names.
         self.inputs, self.outputs, self.metadata = described.inputs, described.outputs, described.metadata
         self._interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena or _ample_arena(content))
+        self._id_limits = id_limits(ir.read(content)) if self.metadata else {}
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Arrays:
+        for name, rows in self._id_limits.items():
+            if (outside := ~((feed[name] >= 0) & (feed[name] < rows))).any():
+                raise ValueError(
+                    f"The input {name!r} takes ids from 0 to {rows - 1}. Received {feed[name][outside][0]}."
+                )
         for index, port in enumerate(self.inputs):
             self._interpreter.set_input(np.ascontiguousarray(feed[port.name]), index)
         self._interpreter.invoke()
@@ -56,10 +49,6 @@ def require_interpreter() -> None:
         raise ExportError(
             '`target="micro"` is verified on TFLite Micro. Install it with `pip install "kseq[micro]"`.'
         )
-
-
-def unsupported(content: bytes) -> set[str]:
-    return set(flatbuffer.operator_names(flatbuffer.read(content))) - OPERATORS
 
 
 def arena_size(content: bytes) -> int:

@@ -1,12 +1,52 @@
-"""Finds the inputs that are rows of a table, so that they can be checked before a runtime reads it."""
+"""Keeps ids within their tables. Micro checks none, and reads whatever lies beside the table."""
 
-from kseq.export.network.ir import Network, Operator, Value
+import dataclasses
+
+from kseq.export.network.building import Builder
+from kseq.export.network.ir import Network, Operator, Value, constant
 
 # Operators whose output holds each value of the first input, and no other.
 _KEEPERS = {"RESHAPE", "EXPAND_DIMS", "SQUEEZE", "TRANSPOSE", "CAST"}
 
 
-def sources(network: Network) -> dict[Value, str]:
+def id_limits(network: Network) -> dict[str, int]:
+    """For each input that picks rows, the rows of its smallest table. The caller must check it."""
+    given, limits = _sources(network), {}
+    for operator in network.operators:
+        if operator.name == "GATHER" and (name := given.get(operator.inputs[1])):
+            limits[name] = min(_rows(operator), limits.get(name, _rows(operator)))
+    return limits
+
+
+def within_tables(network: Network) -> Network:
+    """Each GATHER reads either an input, for which see `id_limits`, or ids that are clipped to its table."""
+    given, add = _sources(network), Builder()
+    makers = {tensor: operator for operator in network.operators for tensor in operator.outputs}
+    for operator in network.operators:
+        if operator.name == "GATHER" and operator.inputs[1].data is None:
+            table, rows = operator.inputs
+            plain = _before_wrapping(rows, makers)
+            if plain not in given:
+                plain = add("MAXIMUM", rows, constant(0, "int32"))
+                plain = add("MINIMUM", plain, constant(_rows(operator) - 1, "int32"))
+            operator = dataclasses.replace(operator, inputs=[table, plain])
+        add.operators.append(operator)
+    return dataclasses.replace(network, operators=add.operators)
+
+
+def _before_wrapping(rows: Value, makers: dict[Value, Operator]) -> Value:
+    """Keras counts negative ids from the end, by where(ids < 0, ids + n, ids). Not all boards add int32."""
+    choice = makers.get(rows)
+    if choice and choice.name in ("SELECT", "SELECT_V2"):
+        test, plain = makers.get(choice.inputs[0]), choice.inputs[2]
+        if test and test.name == "LESS" and test.inputs[0] is plain and test.inputs[1].data is not None:
+            wrap = makers.get(choice.inputs[1])
+            if not test.inputs[1].data.any() and wrap and wrap.name == "ADD" and wrap.inputs[0] is plain:
+                return plain
+    return rows
+
+
+def _sources(network: Network) -> dict[Value, str]:
     """For each tensor that is an input, in some shape and type of number, the input's name."""
     found = {tensor: name for name, tensor in network.inputs.items() if not tensor.grid}
     for operator in network.operators:
@@ -15,14 +55,5 @@ def sources(network: Network) -> dict[Value, str]:
     return found
 
 
-def table_rows(gather: Operator) -> int:
+def _rows(gather: Operator) -> int:
     return gather.inputs[0].shape[gather.options.axis if gather.options else 0]
-
-
-def id_limits(network: Network) -> dict[str, int]:
-    """For each input that picks rows, the rows of its smallest table."""
-    given, limits = sources(network), {}
-    for operator in network.operators:
-        if operator.name == "GATHER" and (name := given.get(operator.inputs[1])):
-            limits[name] = min(table_rows(operator), limits.get(name, table_rows(operator)))
-    return limits

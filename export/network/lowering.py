@@ -4,11 +4,14 @@ What each runtime lacks was found by running every operator alone, in each type.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
+from kseq.export.network import ids
+from kseq.export.network.building import Builder, Rule, applied
 from kseq.export.network.ir import Network, Operator, Value, constant, options, reshape
 
 COMPARISONS = {"EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"}
@@ -32,8 +35,6 @@ MOVERS = RESHAPES | {
 }
 INFINITE = 1e8
 _NEVER = 40.0
-_MOST_JOINED = 10  # The inputs of Micro's CONCATENATION.
-_OPTIONS = {"ADD": "Add", "SUB": "Sub", "MUL": "Mul", "DIV": "Div"}
 
 
 def lower(network: Network, micro: bool, integer: bool) -> Network:
@@ -42,112 +43,97 @@ def lower(network: Network, micro: bool, integer: bool) -> Network:
         rules |= _FOR_INTEGERS_ON_MICRO if micro else _FOR_INTEGERS_ON_LITERT
         _make_ids_integers(network)
         _tame_infinities(network)
-    builder = _Builder()
-    for operator in network.operators:
-        rule, start = rules.get(operator.name), len(builder.operators)
-        if rule and rule(builder, operator, *operator.inputs) is not None:
-            builder.operators[-1].outputs = operator.outputs
-        else:
-            builder.operators[start:] = [operator]
-    return _without_idle_reshapes(dataclasses.replace(network, operators=builder.operators)).pruned()
+    if micro:
+        _narrow_int64(network)
+        network = ids.within_tables(network)
+    operators = [new for operator in network.operators for new in applied(rules.get(operator.name), operator)]
+    return _without_idle_reshapes(dataclasses.replace(network, operators=operators)).pruned()
 
 
-class _Builder:
-    def __init__(self) -> None:
-        self.operators: list[Operator] = []
-
-    def __call__(self, name: str, *inputs: Any, like: Value | None = None, table: Any = None) -> Value:
-        """Adds an operator whose output is shaped as its first input, or as `like`."""
-        output = (like or inputs[0]).like()
-        operands = [value if isinstance(value, Value) else constant(value) for value in inputs]
-        table = table or (options(_OPTIONS[name]) if name in _OPTIONS else None)
-        self.operators.append(Operator(name, operands, [output], table))
-        return output
-
-
-# A rule adds the operators that replace one, and returns the last one's output, or None to keep the original.
-Rule = Callable[..., Value | None]
-
-
-def _clip(add: _Builder, x: Value, low: float, high: float) -> Value:
+def _clip(add: Builder, x: Value, low: float, high: float) -> Value:
     return add("MINIMUM", add("MAXIMUM", x, low) if low else add("RELU", x), high)
 
 
-def _sum(add: _Builder, operator: Operator, total: Value, *terms: Value) -> Value:
+def _sum(add: Builder, operator: Operator, total: Value, *terms: Value) -> Value:
     for term in terms:
         total = add("ADD", total, term)
     return total
 
 
-def _squared_difference(add: _Builder, operator: Operator, a: Value, b: Value) -> Value:
+def _squared_difference(add: Builder, operator: Operator, a: Value, b: Value) -> Value:
     difference = add("SUB", a, b, like=operator.outputs[0])
     return add("MUL", difference, difference)
 
 
-def _division(reciprocal: Callable[[_Builder, Value], Value]) -> Rule:
+def _division(reciprocal: Callable[[Builder, Value], Value]) -> Rule:
     """The integer DIV overflows on small numerators, so a quotient is a product."""
 
-    def rule(add: _Builder, operator: Operator, a: Value, b: Value) -> Value:
+    def rule(add: Builder, operator: Operator, a: Value, b: Value) -> Value:
         factor = reciprocal(add, b) if b.data is None else 1 / b.data
         return add("MUL", a, factor, table=options("Mul", **vars(operator.options)))
 
     return _in_float(rule)
 
 
-def _reciprocal_by_root(add: _Builder, x: Value) -> Value:
+def _reciprocal_by_root(add: Builder, x: Value) -> Value:
     """Micro divides in 8 bits only, but its RSQRT is exact in 16."""
     root = add("RSQRT", add("ABS", x))
     size = add("MUL", root, root)
     return add("MUL", size, add("MUL", x, size))
 
 
-def _square_root(add: _Builder, operator: Operator, x: Value) -> Value:
+def _square_root(add: Builder, operator: Operator, x: Value) -> Value:
     return add("MUL", x, add("RSQRT", x))
 
 
-def _inverse_root(add: _Builder, operator: Operator, x: Value) -> Value:
+def _inverse_root(add: Builder, operator: Operator, x: Value) -> Value:
     """LiteRT's 16-bit RSQRT is a coarse table, which fails on small variances."""
     return add("DIV", 1.0, add("SQRT", x), like=x)
 
 
-def _any(add: _Builder, operator: Operator, x: Value, axes: Value) -> Value:
-    none = add("REDUCE_ALL", add("LOGICAL_NOT", x), axes, like=operator.outputs[0], table=operator.options)
-    return add("LOGICAL_NOT", none)
+def _select(add: Builder, operator: Operator, condition: Value, a: Value, b: Value) -> Value:
+    if len(condition.shape) == 1:  # SELECT takes that to be a flag for each row.
+        condition = add.reshape(condition, (*condition.shape, *[1] * (len(a.shape) - 1)))
+    return add("SELECT_V2", condition, a, b, like=a)
 
 
-def _select(add: _Builder, operator: Operator, condition: Value, a: Value, b: Value) -> Value | None:
-    like = operator.outputs[0]
-    if like.dtype == np.int32:  # Micro selects no int32, which is what Embedding does to its ids.
-        flags = condition.like(dtype=like.dtype)
-        chosen = add("MUL", a, add("CAST", condition, like=flags), like=like)
-        return add(
-            "ADD", chosen, add("MUL", b, add("CAST", add("LOGICAL_NOT", condition), like=flags), like=like)
-        )
-    return add("SELECT_V2", condition, a, b, like=like) if condition.shape == a.shape else None
+def _least(add: Builder, operator: Operator, x: Value, axes: Value) -> Value:
+    most = add("REDUCE_MAX", add("MUL", x, -1.0), axes, like=operator.outputs[0], table=operator.options)
+    return add("MUL", most, -1.0)
 
 
-def _tile(add: _Builder, operator: Operator, x: Value, counts: Value) -> Value | None:
-    shape = operator.outputs[0].shape
-    if any(size not in (1, wanted) for size, wanted in zip(x.shape, shape, strict=True)):
-        return None
-    return add("BROADCAST_TO", x, constant(shape, "int32"))
+def _matrix_product(add: Builder, operator: Operator, a: Value, b: Value) -> Value | None:
+    """Arduino's library has no BATCH_MATMUL. A dense product for each matrix needs no more memory."""
+    output = operator.outputs[0]
+    count, (rows, columns) = math.prod(output.shape[:-2]), output.shape[-2:]
+
+    def matrices(x: Value, flip: bool) -> list[Value]:
+        number, height, width = math.prod(x.shape[:-2]), *x.shape[-2:]
+        if x.data is not None:
+            stack = x.data.reshape(number, height, width)
+            return [constant(matrix.T if flip else matrix) for matrix in stack]
+        if flip:
+            x, height, width = add.reshape(x, (number, height, width)), width, height
+            x = add("TRANSPOSE", x, constant([0, 2, 1], "int32"), shape=(number, height, width))
+        return add.split(add.reshape(x, (number * height, width)), 0, number)
+
+    lefts, rights = matrices(a, operator.options.adjX), matrices(b, not operator.options.adjY)
+    picks = (
+        np.broadcast_to(np.arange(len(some)).reshape(x.shape[:-2]), output.shape[:-2]).ravel()
+        for x, some in ((a, lefts), (b, rights))
+    )
+    results = [
+        add("FULLY_CONNECTED", lefts[i], rights[j], None, shape=(rows, columns))
+        for i, j in zip(*picks, strict=True)
+    ]
+    return add.reshape(add.join(results, 0) if count > 1 else results[0], output.shape)
 
 
-def _transpose(add: _Builder, operator: Operator, x: Value, order: Value) -> Value | None:
+def _transpose(add: Builder, operator: Operator, x: Value, order: Value) -> Value | None:
     if order.data is None or not x.is_static:
         return None
     moved = [axis for axis in order.data if x.shape[axis] != 1]
     return add("RESHAPE", x, constant(operator.outputs[0].shape, "int32")) if moved == sorted(moved) else None
-
-
-def _concatenation(add: _Builder, operator: Operator, *parts: Value) -> Value:
-    axis, rest = operator.options.axis, list(parts)
-    while len(rest) > _MOST_JOINED:
-        some, shape = rest[:_MOST_JOINED], list(rest[0].shape)
-        shape[axis] = sum(part.shape[axis] for part in some)
-        like = some[0].like(shape=tuple(shape), signature=None)
-        rest[:_MOST_JOINED] = [add("CONCATENATION", *some, like=like, table=operator.options)]
-    return add("CONCATENATION", *rest, table=operator.options)
 
 
 def _in_float(rule: Rule) -> Rule:
@@ -160,11 +146,9 @@ _FOR_BOTH: dict[str, Rule] = {
     "TRANSPOSE": _transpose,
 }
 _FOR_MICRO: dict[str, Rule] = {
-    "REDUCE_ANY": _any,
     "SELECT": _select,
-    "SELECT_V2": _select,
-    "TILE": _tile,
-    "CONCATENATION": _concatenation,
+    "REDUCE_MIN": _in_float(_least),
+    "BATCH_MATMUL": _in_float(_matrix_product),
 }
 _FOR_INTEGERS: dict[str, Rule] = {
     "NEG": _in_float(lambda add, _, x: add("MUL", x, -1.0)),
@@ -203,6 +187,18 @@ def _make_ids_integers(network: Network) -> None:
                 tensor.dtype = np.dtype("int32")
             for operator in tests:
                 operator.inputs[1] = constant(operator.inputs[1].data, "int32")
+
+
+def _narrow_int64(network: Network) -> None:
+    """Micro can do next to nothing with int64, in which ids often come."""
+    limits = np.iinfo("int32")
+    for operator in network.operators:
+        for x in (*operator.inputs, *operator.outputs):
+            if x and x.dtype == np.int64:
+                x.dtype = np.dtype("int32")
+                x.data = x.data if x.data is None else np.array(x.data.clip(limits.min, limits.max), "int32")
+        if operator.name in ("ARG_MAX", "ARG_MIN"):
+            operator.options.outputType = schema.TensorType.INT32
 
 
 def _tame_infinities(network: Network) -> None:

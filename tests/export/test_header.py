@@ -7,10 +7,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
+from keras import layers
 from quantized import assert_near, build
-from support import assert_close, normal
+from support import assert_close, normal, randomize
 
 import kseq
 from kseq import export
@@ -281,6 +283,21 @@ def test_states_of_several_types_start_at_zero(tmp_path):
     x, y = np.arange(1, 19, dtype="float32").reshape(3, 2, 3), np.ones((3, 2, 3), "float32")
     assert all(device("delay_step", *x[t], *y[t]) for t in range(3))
     assert not y[0].any() and (y[1:] == x[:-1]).all()
+
+
+@needs_compiler
+@pytest.mark.parametrize(("dtype", "kind"), [("int32", "int32_t"), ("float32", "float")])
+def test_an_id_outside_the_embedding_is_refused(dtype, kind, tmp_path):
+    stack = [layers.Embedding(9, 4, mask_zero=True), kseq.GRU(3, return_sequences=True)]
+    model = randomize(keras.Sequential([keras.Input((None,), dtype=dtype), *stack]))
+    export.to_tflite(model, tmp_path / "text.tflite", target="micro")
+    device, tokens = Device(tmp_path, runners(text=f"{kind},float")), np.array([[3, 8, 0, 1]], dtype)
+    runner = micro.open_bytes((tmp_path / "text.tflite").read_bytes())
+    for bad in [9, -1, 2**30] + [np.nan] * (kind == "float"):
+        assert not device("text_step", np.array([bad], dtype), None)
+        with pytest.raises(ValueError, match="ids from 0 to 8"):
+            runner(np.array([[bad]], dtype))
+    assert_close(device.stream("text_step", tokens, 3), model(tokens))
 
 
 NAMES = ["a_b", "a-b", "A_b", "a b", "a__b", "_a_b", "a_b_", "语音", "唤醒", "9", "model_9", "model", "-"]
