@@ -40,7 +40,7 @@ _NEVER = 40.0
 def lower(network: Network, micro: bool, integer: bool) -> Network:
     rules = _FOR_BOTH | (_FOR_MICRO if micro else {}) | (_FOR_INTEGERS if integer else {})
     if integer:
-        rules |= _FOR_INTEGERS_ON_MICRO if micro else _FOR_INTEGERS_ON_LITERT
+        rules |= {} if micro else _FOR_INTEGERS_ON_LITERT
         _make_ids_integers(network)
         _tame_infinities(network)
     if micro:
@@ -65,25 +65,11 @@ def _squared_difference(add: Builder, operator: Operator, a: Value, b: Value) ->
     return add("MUL", difference, difference)
 
 
-def _division(reciprocal: Callable[[Builder, Value], Value]) -> Rule:
-    """The integer DIV overflows on small numerators, so a quotient is a product."""
-
-    def rule(add: Builder, operator: Operator, a: Value, b: Value) -> Value:
-        factor = reciprocal(add, b) if b.data is None else 1 / b.data
-        return add("MUL", a, factor, table=options("Mul", **vars(operator.options)))
-
-    return _in_float(rule)
-
-
-def _reciprocal_by_root(add: Builder, x: Value) -> Value:
-    """Micro divides in 8 bits only, but its RSQRT is exact in 16."""
-    root = add("RSQRT", add("ABS", x))
-    size = add("MUL", root, root)
-    return add("MUL", size, add("MUL", x, size))
-
-
-def _square_root(add: Builder, operator: Operator, x: Value) -> Value:
-    return add("MUL", x, add("RSQRT", x))
+def _division(add: Builder, operator: Operator, a: Value, b: Value) -> Value | None:
+    """Few runtimes divide integers. By a constant, there is no need to."""
+    if b.data is None:
+        return None
+    return add("MUL", a, 1 / b.data, table=options("Mul", **vars(operator.options)))
 
 
 def _inverse_root(add: Builder, operator: Operator, x: Value) -> Value:
@@ -159,12 +145,9 @@ _FOR_INTEGERS: dict[str, Rule] = {
     "PRELU": lambda add, _, x, slope: add("ADD", add("RELU", x), add("MUL", add("MINIMUM", x, 0.0), slope)),
     "SQUARED_DIFFERENCE": _in_float(_squared_difference),
     "ADD_N": _in_float(_sum),
+    "DIV": _in_float(_division),
 }
-_FOR_INTEGERS_ON_MICRO: dict[str, Rule] = {"SQRT": _square_root, "DIV": _division(_reciprocal_by_root)}
-_FOR_INTEGERS_ON_LITERT: dict[str, Rule] = {
-    "RSQRT": _inverse_root,
-    "DIV": _division(lambda add, x: add("DIV", 1.0, x, like=x)),
-}
+_FOR_INTEGERS_ON_LITERT: dict[str, Rule] = {"RSQRT": _inverse_root}
 
 
 def _make_ids_integers(network: Network) -> None:
