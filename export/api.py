@@ -9,6 +9,7 @@ import keras
 from kseq.export import files, pipeline, routes
 from kseq.export.errors import ExportError
 from kseq.export.micro import interpreter
+from kseq.export.micro.header import header_path
 from kseq.export.options import INTEGER_MODES, Options
 from kseq.export.report import Report
 from kseq.export.runtime import worker
@@ -55,10 +56,7 @@ def to_tflite(
             'of the state are found. With no data, use `quantize="dynamic"`.'
         )
     if target:
-        if options.path.suffix.lower() == ".h":
-            raise ExportError(
-                f"{options.path.name!r} is the name that the C header will have. End the model's in .tflite."
-            )
+        header_path(options.path)
         interpreter.require_interpreter()
     return _export(model, options, routes.to_tflite, ".onnx")
 

@@ -11,6 +11,7 @@ from kseq.convert import QuantizationAware
 from kseq.export.errors import ExportError, ToolFailure
 from kseq.export.micro import interpreter
 from kseq.export.micro.header import header
+from kseq.export.network import flatbuffer, versions
 from kseq.export.options import Options
 from kseq.export.quantize.calibration import Calibration
 from kseq.export.report import Artifact, report_of
@@ -36,11 +37,15 @@ def export(model: Any, options: Options, route_for: RouteFor) -> Artifact:
     content, details = trial.candidate.content, dict(trial.candidate.details)
     if options.quantize:
         details |= {"drift_by_step": trial.verdict.drift} | ({"calibrated_on": str(data)} if data else {})
+    if flatbuffer.is_tflite(content):
+        details["least_runtime"] = versions.least_runtime(content)
     if options.target:
         details |= {"arena_size": isolated(interpreter.arena_size, content), "header": options.header}
     report = report_of(content, subject.options, trial.verdict, verifier.tolerance, details)
     return Artifact(
-        content, report, {options.header: header(content, report).encode()} if options.target else {}
+        content,
+        report,
+        {options.header: header(content, options.path, report.arena_size).encode()} if options.target else {},
     )
 
 

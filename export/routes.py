@@ -8,8 +8,8 @@ from typing import NamedTuple
 from kseq.engine import Job, Operands, Result
 from kseq.export.copies import on_tensorflow
 from kseq.export.errors import ExportError
-from kseq.export.micro import interpreter
-from kseq.export.network import ir
+from kseq.export.micro import interpreter, substitutes
+from kseq.export.network import ir, versions
 from kseq.export.network.lowering import lower
 from kseq.export.onnx import converter as onnx_converter
 from kseq.export.options import INTEGER_MODES, Options
@@ -48,7 +48,7 @@ def to_tflite(options: Options) -> Route:
     route = Route(on_tensorflow(_without_loops if micro or mode in INTEGER_MODES else tflite_converter.build))
     route = route._replace(opener=interpreter.open_bytes) if micro else route
     if not mode:
-        return route
+        return route._replace(search=lambda content, _: AsItIs(versions.declared(content)))
     if mode not in INTEGER_MODES:
         shrink = functools.partial(with_small_weights, mode)
         return route._replace(search=lambda content, _: SmallWeights(content, shrink))
@@ -66,12 +66,11 @@ def _without_loops(subject: Subject) -> bytes:
     graph = _unrolled(subject)
     network = lower(ir.read(tflite_converter.convert(graph, subject.metadata)), micro, integer)
     missing = {"WHILE", "IF"} & {operator.name for operator in network.operators}
-    content = b"" if missing else ir.write(products.fused(network) if micro and not integer else network)
-    if micro and not missing:
-        missing = interpreter.unsupported(content) - ({"GELU"} if integer else set())
+    if micro:
+        missing |= {op.name for op in substitutes.unsupported(network)} - ({"GELU"} if integer else set())
     if missing:
         raise _no_kernel(graph, missing, subject.options)
-    return content
+    return ir.write(substitutes.portable(products.fused(network)) if micro and not integer else network)
 
 
 def _unrolled(subject: Subject) -> Graph:

@@ -56,6 +56,7 @@ class Quantizer:
     """Makes the integer network for a plan. Weights are rounded once, for all plans."""
 
     _ranges: Ranges
+    origins: dict[Operator, Operator]  # Of the operators of the network that was made last
 
     def __init__(self, network: Network, observed: Observations, micro: bool) -> None:
         self._network, self._observed, self._micro = network, observed, micro
@@ -74,7 +75,7 @@ class Quantizer:
     def __call__(self, plan: Plan, floats: set[Operator]) -> Network:
         network, states = self._network, states_of(self._network)
         self._ranges = ranges = Ranges(network, self._observed.intervals, floats)
-        self._operators, self._versions = [], {}
+        self._operators, self._versions, self.origins = [], {}, {}
         in_float = {tensor for op in floats for tensor in op.outputs}
         for name, tensor in network.inputs.items():
             if not tensor.is_float:
@@ -89,10 +90,12 @@ class Quantizer:
             else:
                 self._new(tensor, ranges.port_grid(tensor, plan.ports))
         for operator in network.operators:
+            start = len(self._operators)
             if operator in floats and operator.name != "SHAPE":
                 self._keep(operator)
             else:
                 self._rewrite(operator, plan)
+            self.origins |= dict.fromkeys(self._operators[start:], operator)
         inputs = {name: self._first(tensor) for name, tensor in network.inputs.items()}
         outputs = {name: self._as_output(tensor, plan) for name, tensor in network.outputs.items()}
         for before, after in states.items():

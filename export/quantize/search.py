@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from kseq.export.network import ir
-from kseq.export.network.ir import Network
+from kseq.export.micro import substitutes
+from kseq.export.network import ir, versions
+from kseq.export.network.ir import Network, Operator
 from kseq.export.quantize import plans, products
 from kseq.export.quantize.calibration import Calibration
 from kseq.export.quantize.integer import Quantizer, without_kernels
@@ -71,14 +72,23 @@ class Integers:
         floats, weighted = plans.in_float(network, recipe), set(filter(plans.has_weights, network.operators))
         if recipe in self.repairs and weighted and weighted <= floats:
             return None
+        integer = quantizer(recipe, floats | lacking)
+        while more := {quantizer.origins[op] for op in self._unsupported(integer)} - floats - lacking:
+            lacking |= more
+            integer = quantizer(recipe, floats | lacking)
         repairs = self._words(network, recipe)
         if lacking:
             repairs.append(
                 f"{', '.join(sorted({op.name for op in lacking}))} in float, for want of integer kernels"
             )
         bits = {"weights": 8, "products": recipe.products, "gates": recipe.rest}
-        content = ir.write(quantizer(recipe, floats | lacking))
+        content = versions.declared(ir.write(substitutes.portable(integer) if self._micro else integer))
         return Candidate(content, {"bits": bits, "repairs": repairs}, quantizer.runaway())
+
+    def _unsupported(self, integer: Network) -> list[Operator]:
+        if self._micro:
+            return substitutes.unsupported(integer)
+        return [op for op in integer.operators if versions.too_new(op) and op.operand.grid]
 
     def _prepare(self, fused: bool) -> tuple[Network, Quantizer]:
         network = products.fused(self._network) if fused else self._network

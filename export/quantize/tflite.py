@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from kseq.export.network import flatbuffer, ir
+from kseq.export.network import flatbuffer, ir, versions
 from kseq.export.network.ir import Value
 from kseq.export.quantize import rounding
 from kseq.export.quantize.ranges import grid_for
 
 _SMALLEST = 32  # Fewer numbers save less than the extra tensor costs.
-_HYBRID_VERSIONS = {"FULLY_CONNECTED": 12, "CONV_2D": 5}  # Those with float input and a scale for each row.
+_HYBRID = ("FULLY_CONNECTED", "CONV_2D")  # Those with float input and a scale for each row.
 
 
 def with_small_weights(mode: str, content: bytes, spare_narrow: bool) -> bytes:
@@ -28,7 +28,7 @@ def with_small_weights(mode: str, content: bytes, spare_narrow: bool) -> bytes:
             operators += editor.in_float16(operator) if mode == "float16" else editor.in_int8(operator, name)
         graph.operators = operators
     editor.finish()
-    return flatbuffer.write(model)
+    return versions.declared(flatbuffer.write(model))
 
 
 class _Editor:
@@ -54,7 +54,7 @@ class _Editor:
 
     def in_int8(self, operator: Any, name: str) -> list[Any]:
         position = 0 if name == "GATHER" else 1
-        weights = self._weights(operator.inputs[position]) if name in (*_HYBRID_VERSIONS, "GATHER") else None
+        weights = self._weights(operator.inputs[position]) if name in (*_HYBRID, "GATHER") else None
         if weights is None:
             return [operator]
         key, grid = (
@@ -72,7 +72,6 @@ class _Editor:
             )
             operator.outputs = [self._add(floats.like(dtype=grid.dtype, grid=grid))]
             return [operator, self._dequantizing(operator.outputs[0], output)]
-        self._model.operatorCodes[operator.opcodeIndex].version = _HYBRID_VERSIONS[name]
         if name == "FULLY_CONNECTED":
             operator.builtinOptions.asymmetricQuantizeInputs = True
         return [operator]
@@ -111,5 +110,4 @@ class _Editor:
     def _dequantizing(self, source: int, target: int) -> Any:
         if len(self._model.operatorCodes) == self._dequantize:
             self._model.operatorCodes.append(ir.operator_code("DEQUANTIZE"))
-            self._model.operatorCodes[-1].version = 3
         return schema.OperatorT(self._dequantize, [source], [target])
