@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/music.py --demo --out out/demo
 
-test: $(VENV)/test.installed
+test: $(VENV)/test.installed $(VENV)/litert-1.4
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 # mypy finds kseq.export only in a tree that has export/ inside kseq/, as an installed package does.
@@ -16,6 +16,10 @@ lint: $(VENV)/test.installed
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed && cp -r kseq build/typed/ && cp -r export build/typed/kseq/
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache kseq
+
+# The release that phones commonly have. Where there is no wheel of it, its tests are skipped.
+$(VENV)/litert-1.4: | $(BIN)/python
+	-$(BIN)/python -m pip install --quiet --no-deps --target $@ ai-edge-litert==1.4.0
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,6 @@
 """Networks of one operator, in each type, with inputs and the outputs that NumPy gives."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -31,14 +32,15 @@ class Case(NamedTuple):
         ]
         return ir.Network([self.operator], *sides)
 
-    def error(self, outputs):
-        """Relative to the largest output."""
-        found = [decoded(y.grid, codes) for y, codes in zip(self.operator.outputs, outputs, strict=True)]
-        errors = [
-            np.abs(a.astype(float) - b).max() / max(np.abs(b * 1.0).max(), 1e-9)
-            for a, b in zip(found, self.expected, strict=True)
-        ]
-        return max(errors)
+    def matches(self, outputs):
+        """To within a few steps of the coarsest grid, as a share of the largest output."""
+        grids = [x.grid for x in (*self.operator.inputs, *self.operator.outputs) if x and x.grid]
+        limit = {8: 0.03, 16: 0.003, 32: 0.003}[min(grid.bits for grid in grids)] if grids else 1e-5
+        return all(
+            np.abs(decoded(y.grid, codes) * 1.0 - wanted).max()
+            <= limit * max(np.abs(wanted * 1.0).max(), 1e-9)
+            for y, codes, wanted in zip(self.operator.outputs, outputs, self.expected, strict=True)
+        )
 
 
 def decoded(grid, codes):
@@ -448,6 +450,7 @@ def conversions():
                 yield f"to {target}", source, Case(operator, [codes], [decoded(before, codes)])
 
 
+@functools.cache
 def all_cases():
     """Under names such as "ADD int8 broadcast"."""
     found = [*conversions(), *((label, "bool", each) for label, each in logic())]

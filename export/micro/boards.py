@@ -108,12 +108,12 @@ def _is_faulty(op: Operator) -> bool:
 
 def _has_odd_weights(op: Operator) -> bool:
     """The optimized kernels take all integer weights to be fixed, symmetric int8, with a bias to match."""
-    x, weights, bias = [*op.inputs, None][:3]
+    x, weights, *biases = op.inputs
     if x.is_float:
         return not weights.is_float
     return (
         weights.dtype != np.int8
         or weights.data is None
         or weights.grid.zero_point != 0
-        or (bias is not None and bias.dtype.itemsize != 4 * x.dtype.itemsize)
+        or any(bias and bias.dtype.itemsize != 4 * x.dtype.itemsize for bias in biases)
     )

@@ -11,14 +11,15 @@ _KEEPERS = {"RESHAPE", "EXPAND_DIMS", "SQUEEZE", "TRANSPOSE", "CAST"}
 
 def id_limits(network: Network) -> dict[str, int]:
     """For each input that picks rows, the rows of its smallest table. The caller must check it."""
-    given, limits = _sources(network), {}
+    given = _sources(network)
+    limits: dict[str, int] = {}
     for operator in network.operators:
         if operator.name == "GATHER" and (name := given.get(operator.inputs[1])):
             limits[name] = min(_rows(operator), limits.get(name, _rows(operator)))
     return limits
 
 
-def within_tables(network: Network) -> Network:
+def within_tables(network: Network, integer: bool) -> Network:
     """Each GATHER reads either an input, for which see `id_limits`, or ids that are clipped to its table."""
     given, add = _sources(network), Builder()
     makers = {tensor: operator for operator in network.operators for tensor in operator.outputs}
@@ -26,7 +27,8 @@ def within_tables(network: Network) -> Network:
         if operator.name == "GATHER" and operator.inputs[1].data is None:
             table, rows = operator.inputs
             plain = _before_wrapping(rows, makers)
-            if plain not in given:
+            # A float input of an integer file gets a grid, and is then no longer known to hold ids.
+            if plain not in given or (integer and network.inputs[given[plain]].is_float):
                 plain = add("MAXIMUM", rows, constant(0, "int32"))
                 plain = add("MINIMUM", plain, constant(_rows(operator) - 1, "int32"))
             operator = dataclasses.replace(operator, inputs=[table, plain])

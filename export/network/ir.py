@@ -139,7 +139,7 @@ def read(content: bytes) -> Network:
 
 
 def read_operator(entry: Any, names: Sequence[str], tensors: Sequence[Value]) -> Operator:
-    inputs, outputs = ([] if side is None else side for side in (entry.inputs, entry.outputs))
+    inputs, outputs = ([] if side is None else list(map(int, side)) for side in (entry.inputs, entry.outputs))
     return Operator(
         names[entry.opcodeIndex],
         [tensors[index] if index >= 0 else None for index in inputs],

@@ -1,11 +1,11 @@
 """Rewrites a float network in the few operators that have integer kernels in both LiteRT and TFLite Micro.
 
-What each runtime lacks was found by running every operator alone, in each type.
+These rewrites change what is computed, so they come before calibration. Those that only change how, for a
+board that lacks some type, come last: see `micro.substitutes`.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -45,7 +45,7 @@ def lower(network: Network, micro: bool, integer: bool) -> Network:
         _tame_infinities(network)
     if micro:
         _narrow_int64(network)
-        network = ids.within_tables(network)
+        network = ids.within_tables(network, integer)
     operators = [new for operator in network.operators for new in applied(rules.get(operator.name), operator)]
     return _without_idle_reshapes(dataclasses.replace(network, operators=operators)).pruned()
 

@@ -53,10 +53,10 @@ _TYPE_ROWS: list[tuple[str, dict[str, int]]] = [
     ("TILE", {"int8": 3}),
     ("TRANSPOSE", {"int8": 2, "bool": 3, "int16": 5}),
     ("UNPACK", {"int8": 2, "uint8": 2, "bool": 3, "int16": 4}),
-    # For these four, op_version.cc tests the wrong tensor, and so gives less than its comments say.
-    ("CONV_2D", {"int8": 3, "int16": 4}),
+    ("CONV_2D", {"int8": 3, "int16": 8}),
+    ("FULLY_CONNECTED", {"int8": 4, "int16": 11}),
+    # For these two, op_version.cc tests the wrong tensor, and so gives less than it means to.
     ("DEPTHWISE_CONV_2D", {"int8": 3, "int16": 5}),
-    ("FULLY_CONNECTED", {"int8": 4, "int16": 7}),
     ("SELECT", {"int8": 2}),
 ]
 _BY_TYPE = {name: versions for names, versions in _TYPE_ROWS for name in names.split()}
@@ -172,7 +172,7 @@ def _needs(op: Operator) -> Iterator[int]:
         case "FULLY_CONNECTED" if len(op.inputs) == 2:
             yield 6
         case "MUL" if all(side.grid for side in (*op.inputs, *op.outputs)):
-            a, b, product = (side.grid.scale for side in (*op.inputs, *op.outputs))
+            a, b, product = (side.grid.scale for side in (*op.inputs, *op.outputs) if side.grid)
             yield 3 if a * b >= product else 1
         case "QUANTIZE":
             yield 3 if op.outputs[0].has_many_scales else 2 if op.outputs[0].dtype == np.int16 else 1
