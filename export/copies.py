@@ -6,7 +6,6 @@ import sys
 import sysconfig
 import tempfile
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,10 +16,9 @@ import keras
 from kseq.export.errors import as_export_error
 from kseq.export.options import Options
 from kseq.export.runtime.worker import isolated
-from kseq.export.trace.subject import Probe, Subject
+from kseq.export.trace.subject import Build, Probe, Subject
 from kseq.private.keras import layers_in
 
-Build = Callable[[Subject], bytes]
 _FAILURE = "The model could not be copied to TensorFlow, whose converters make the file: "
 
 

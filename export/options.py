@@ -41,10 +41,6 @@ class Options:
                 '`calibration` serves quantization. Pass `quantize="int8"` or "int16x8" with it.'
             )
 
-    @property
-    def header(self) -> Path:
-        return self.path.with_suffix(".h")
-
 
 def _is(value: Any, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)

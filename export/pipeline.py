@@ -10,21 +10,21 @@ from kseq.base.walking import any_layer_has
 from kseq.convert import QuantizationAware
 from kseq.export.errors import ExportError, ToolFailure
 from kseq.export.micro import interpreter
-from kseq.export.micro.header import header
+from kseq.export.micro.header import header, header_path
 from kseq.export.network import flatbuffer, versions
 from kseq.export.options import Options
 from kseq.export.quantize.calibration import Calibration
 from kseq.export.report import Artifact, report_of
-from kseq.export.routes import Route
+from kseq.export.routes import ExportRoute
 from kseq.export.runtime.worker import isolated
 from kseq.export.trace.subject import Subject
 from kseq.export.verify import blame
-from kseq.export.verify.choosing import Trial, choose
+from kseq.export.verify.choosing import TriedFile, choose
 from kseq.export.verify.verifier import Verifier
 from kseq.private.keras import layers_in
 from kseq.streaming.rerouting import CannotStream
 
-RouteFor = Callable[[Options], Route]
+RouteFor = Callable[[Options], ExportRoute]
 
 
 def export(model: Any, options: Options, route_for: RouteFor) -> Artifact:
@@ -39,14 +39,13 @@ def export(model: Any, options: Options, route_for: RouteFor) -> Artifact:
         details |= {"drift_by_step": trial.verdict.drift} | ({"calibrated_on": str(data)} if data else {})
     if flatbuffer.is_tflite(content):
         details["least_runtime"] = versions.least_runtime(content)
+    companions = {}
     if options.target:
-        details |= {"arena_size": isolated(interpreter.arena_size, content), "header": options.header}
+        path, arena = header_path(options.path), isolated(interpreter.arena_size, content)
+        details |= {"arena_size": arena, "header": path}
+        companions[path] = header(content, options.path, arena).encode()
     report = report_of(content, subject.options, trial.verdict, verifier.tolerance, details)
-    return Artifact(
-        content,
-        report,
-        {options.header: header(content, options.path, report.arena_size).encode()} if options.target else {},
-    )
+    return Artifact(content, report, companions)
 
 
 def _subject(model: Any, options: Options) -> Subject:
@@ -69,10 +68,10 @@ def _subject(model: Any, options: Options) -> Subject:
         return subject
 
 
-def _tried(subject: Subject, route: Route, data: Calibration | None) -> tuple[Verifier, Trial]:
+def _tried(subject: Subject, route: ExportRoute, data: Calibration | None) -> tuple[Verifier, TriedFile]:
     try:
-        search = route.search(route.build(subject), data)
         verifier = Verifier(subject, route.opener, data)
+        search = route.search(route.build(subject), data)
         # Such a model was trained for the cheapest file.
         return verifier, choose(search, verifier, thrifty=bool(layers_in(subject.model, QuantizationAware)))
     except ToolFailure as failure:
@@ -90,7 +89,7 @@ def _tried(subject: Subject, route: Route, data: Calibration | None) -> tuple[Ve
 
 
 def _refusal(
-    subject: Subject, route_for: RouteFor, data: Calibration | None, verifier: Verifier, trial: Trial
+    subject: Subject, route_for: RouteFor, data: Calibration | None, verifier: Verifier, trial: TriedFile
 ) -> ExportError:
     options, verdict = subject.options, trial.verdict
     if options.quantize:  # If the float file is wrong too, the bits are not to blame.

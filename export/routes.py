@@ -22,7 +22,7 @@ from kseq.export.runtime import runners
 from kseq.export.tflite import converter as tflite_converter
 from kseq.export.tflite import loop
 from kseq.export.trace.graph import Graph
-from kseq.export.trace.subject import Subject
+from kseq.export.trace.subject import Build, Subject
 from kseq.export.verify.feeding import Opener
 
 MOST_UNROLLED_STEPS = 1024  # Over all layers and directions.
@@ -30,22 +30,24 @@ MOST_UNROLLED_STEPS = 1024  # Over all layers and directions.
 _SOURCES = {"GELU": "erfc?|tanh", "WHILE": "(stateless)?while", "IF": "(stateless)?if", "TOPK_V2": "topkv2"}
 
 
-class Route(NamedTuple):
-    build: Callable[[Subject], bytes]
+class ExportRoute(NamedTuple):
+    build: Build
     search: Callable[[bytes, Calibration | None], Search] = lambda content, _: AsItIs(content)
     opener: Opener = runners.open_bytes
 
 
-def to_onnx(options: Options) -> Route:
-    route = Route(on_tensorflow(onnx_converter.build))
+def to_onnx(options: Options) -> ExportRoute:
+    route = ExportRoute(on_tensorflow(onnx_converter.build))
     if not options.quantize:
         return route
     return route._replace(search=lambda content, _: SmallWeights(content, with_int8_weights))
 
 
-def to_tflite(options: Options) -> Route:
+def to_tflite(options: Options) -> ExportRoute:
     mode, micro = options.quantize, bool(options.target)
-    route = Route(on_tensorflow(_without_loops if micro or mode in INTEGER_MODES else tflite_converter.build))
+    route = ExportRoute(
+        on_tensorflow(_without_loops if micro or mode in INTEGER_MODES else tflite_converter.build)
+    )
     route = route._replace(opener=interpreter.open_bytes) if micro else route
     if not mode:
         return route._replace(search=lambda content, _: AsItIs(versions.declared(content)))
@@ -67,7 +69,7 @@ def _without_loops(subject: Subject) -> bytes:
     network = lower(ir.read(tflite_converter.convert(graph, subject.metadata)), micro, integer)
     missing = {"WHILE", "IF"} & {operator.name for operator in network.operators}
     if micro:
-        missing |= {op.name for op in substitutes.unsupported(network)} - ({"GELU"} if integer else set())
+        missing |= {op.name for op in substitutes.unsupported(network)}
     if missing:
         raise _no_kernel(graph, missing, subject.options)
     return ir.write(substitutes.portable(products.fused(network)) if micro and not integer else network)

@@ -24,11 +24,10 @@ _TABLE = {
         TRANSPOSE_CONV""",
     "float32 int8 int16": """ABS ADD AVERAGE_POOL_2D CONV_2D FULLY_CONNECTED LEAKY_RELU LOGISTIC MAX_POOL_2D
         MEAN SELECT_V2 SOFTMAX SUB SUM TANH""",
-    # Arduino's MUL has no int16: it stops with an error, and the reference kernel of its day gives zeros.
-    "float32 int8 int32": """FILL GREATER GREATER_EQUAL LESS LESS_EQUAL MAXIMUM MINIMUM MUL PACK
+    "float32 int8 int32": """FILL GREATER GREATER_EQUAL LESS LESS_EQUAL MAXIMUM MINIMUM PACK
         SQUARED_DIFFERENCE UNPACK""",
-    # A CAST from or to bool reports no error, and writes nothing.
-    "float32 int8 int16 int32": "CAST CONCATENATION PAD PADV2 QUANTIZE SLICE SPLIT SPLIT_V",
+    # Arduino's library multiplies with CMSIS-NN, which took int16 before the reference kernel did.
+    "float32 int8 int16 int32": "CAST CONCATENATION MUL PAD PADV2 QUANTIZE SLICE SPLIT SPLIT_V",
     "float32 int8 int16 int32 bool": "BROADCAST_TO RESHAPE SQUEEZE STRIDED_SLICE",
     "float32 int8 int32 bool": "EQUAL NOT_EQUAL",
     "float32 int32": "ZEROS_LIKE",
@@ -73,7 +72,7 @@ def same_padding(operator: Operator) -> list[tuple[int, int]]:
 def _is_faulty(op: Operator) -> bool:
     x, output = op.operand, op.outputs[0]
     match op.name:
-        case "CAST":
+        case "CAST":  # From or to bool, it reports no error and writes nothing.
             return output.dtype.name not in _TYPES["CAST"]
         case "QUANTIZE" | "DEQUANTIZE":
             return output.dtype == np.int32 or x.has_many_scales or output.has_many_scales

@@ -16,7 +16,7 @@ from kseq.export.network.ir import Grid, Network, Operator, Value, constant, opt
 from kseq.export.network.lowering import COMPARISONS, MOVERS
 
 _FLAGS = Grid(8, 0.5)  # Flags as the codes 0 and 1. Comparisons need a scale below 1.
-_NO_ACTIVATION, _RELU = 0, 1
+_RELU = 1
 _VALID_PADDING = 1
 _DEEPEST = 5  # Substitutes may need substitutes, and of too high a rank they would go in a circle.
 # Where the values are, among the inputs of an operator that also takes axes, sizes or ids.
@@ -102,26 +102,9 @@ def _all(add: Builder, op: Operator, x: Value, axes: Value) -> Value:
     return add("LOGICAL_NOT", _any(add, op, add("LOGICAL_NOT", x), axes))
 
 
-def _product(add: Builder, op: Operator, a: Value, b: Value) -> Value | None:
-    """The steps of the 16-bit kernel, one by one: multiply the codes, and then rescale."""
-    if a.dtype != np.int16 or not (a.grid and b.grid) or op.options.fusedActivationFunction > _RELU:
-        return None
-    left = _cast(add, a, "int32")
-    right, grid = left if b is a else _cast(add, b, "int32"), Grid(32, a.grid.scale * b.grid.scale)
-    wide = add("MUL", left, right, shape=op.outputs[0].shape, grid=grid, table=op.options)
-    return add("QUANTIZE", wide, like=op.outputs[0])
-
-
 def _relu(add: Builder, op: Operator, x: Value) -> Value | None:
     table = options("Add", fusedActivationFunction=_RELU, potScaleInt16=False)
     return add("ADD", x, constant(0, x.dtype, x.grid), like=op.outputs[0], table=table) if x.grid else None
-
-
-def _widen(add: Builder, op: Operator, x: Value) -> Value | None:
-    """LiteRT 1.4 has no QUANTIZE from int8 to int16."""
-    if not x.grid or x.dtype != np.int8:
-        return None
-    return add("QUANTIZE", _cast(add, x, "int32", x.grid._replace(bits=32)), like=op.outputs[0])
 
 
 def _concatenation(add: Builder, op: Operator, *parts: Value) -> Value | None:
@@ -204,9 +187,7 @@ _RULES: dict[str, Rule] = {
     "CAST": _cast_of_flags,
     "CONCATENATION": _concatenation,
     "CONV_2D": _convolution,
-    "MUL": _product,
     "PACK": _pack,
-    "QUANTIZE": _widen,
     "REDUCE_ALL": _all,
     "REDUCE_ANY": _any,
     "RELU": _relu,

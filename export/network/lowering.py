@@ -40,7 +40,7 @@ _NEVER = 40.0
 def lower(network: Network, micro: bool, integer: bool) -> Network:
     rules = _FOR_BOTH | (_FOR_MICRO if micro else {}) | (_FOR_INTEGERS if integer else {})
     if integer:
-        rules |= {} if micro else _FOR_INTEGERS_ON_LITERT
+        rules |= {"GELU": _gelu} if micro else {}
         _make_ids_integers(network)
         _tame_infinities(network)
     if micro:
@@ -72,9 +72,11 @@ def _division(add: Builder, operator: Operator, a: Value, b: Value) -> Value | N
     return add("MUL", a, 1 / b.data, table=options("Mul", **vars(operator.options)))
 
 
-def _inverse_root(add: Builder, operator: Operator, x: Value) -> Value:
-    """LiteRT's 16-bit RSQRT is a coarse table, which fails on small variances."""
-    return add("DIV", 1.0, add("SQRT", x), like=x)
+def _gelu(add: Builder, operator: Operator, x: Value) -> Value:
+    """Micro has none. This form is within 0.0005 of it, which is below what 8-bit weights cost."""
+    near = _clip(add, x, -5, 5)
+    slope = add("ADD", add("MUL", add("MUL", near, near), 0.0713548), 1.5957691)
+    return add("MUL", x, add("LOGISTIC", add("MUL", near, slope)))
 
 
 def _select(add: Builder, operator: Operator, condition: Value, a: Value, b: Value) -> Value:
@@ -147,7 +149,6 @@ _FOR_INTEGERS: dict[str, Rule] = {
     "ADD_N": _in_float(_sum),
     "DIV": _in_float(_division),
 }
-_FOR_INTEGERS_ON_LITERT: dict[str, Rule] = {"RSQRT": _inverse_root}
 
 
 def _make_ids_integers(network: Network) -> None:

@@ -1,7 +1,6 @@
 """Rewrites a lowered float network in integers, but for the operators that a plan leaves in float."""
 
 import copy
-import math
 from collections import defaultdict
 from typing import Any
 
@@ -12,7 +11,7 @@ from kseq.export.network.lowering import COMPARISONS, MOVERS
 from kseq.export.quantize import rounding
 from kseq.export.quantize.observing import Observations, Runaway, states_of
 from kseq.export.quantize.plans import Plan, has_weights
-from kseq.export.quantize.ranges import PRODUCTS, Ranges, grid_for
+from kseq.export.quantize.ranges import PRODUCTS, Ranges
 
 # Outputs whose grid the kernel dictates.
 _FIXED = {
@@ -21,17 +20,8 @@ _FIXED = {
     "TANH": {8: Grid(8, 1 / 128), 16: Grid(16, 1 / 32768)},
     "LOG_SOFTMAX": {8: Grid(8, 1 / 16, 127)},
 }
-_ARITHMETIC = _FIXED.keys() | {
-    *("ADD", "SUB", "MUL", "DIV", "ABS", "RELU", "LEAKY_RELU", "ELU", "SQRT", "RSQRT", "MEAN", "SUM"),
-    *("BATCH_MATMUL", "EXP", "LOG", "GELU"),
-}
-_TAKE_ANY_SCALE = {
-    "LOGISTIC",
-    "TANH",
-    "ADD",
-    "SUB",
-    "MUL",
-}  # Others make a table over their input's whole grid.
+_TAKE_ANY_SCALE = {"LOGISTIC", "TANH", "ADD", "SUB", "MUL"}  # Some others make a table over the whole grid.
+_ARITHMETIC = {*_FIXED, *_TAKE_ANY_SCALE, "ABS", "RELU", "LEAKY_RELU", "MEAN", "SUM", "BATCH_MATMUL", "GELU"}
 _ONLY_8_BITS = {"ELU", "LOG_SOFTMAX", "ARG_MAX", "ARG_MIN", "EMBEDDING_LOOKUP"}
 _ONLY_8_BITS_ON_MICRO = {
     "REDUCE_MAX",
@@ -41,14 +31,7 @@ _ONLY_8_BITS_ON_MICRO = {
     "SPACE_TO_BATCH_ND",
     "BATCH_TO_SPACE_ND",
 }
-# Functions with no integer kernel become a table of 256 values.
-_TABLES = {"SIN": math.sin, "COS": math.cos}
-_TABLES_ON_MICRO = {
-    "EXP": lambda x: math.exp(min(x, 700)),
-    "LOG": lambda x: math.log(max(x, 1e-30)),
-    "GELU": lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2,
-}
-_WITH_KERNELS = _ARITHMETIC | _TABLES.keys() | MOVERS | COMPARISONS | _ONLY_8_BITS | {"CAST", "SHAPE"}
+_WITH_KERNELS = _ARITHMETIC | MOVERS | COMPARISONS | _ONLY_8_BITS | {"CAST", "SHAPE"}
 
 
 def without_kernels(network: Network) -> set[Operator]:
@@ -68,8 +51,6 @@ class Quantizer:
     def __init__(self, network: Network, observed: Observations, micro: bool) -> None:
         self._network, self._observed, self._micro = network, observed, micro
         self._only_8_bits = _ONLY_8_BITS | (_ONLY_8_BITS_ON_MICRO if micro else set())
-        self._tables = _TABLES | (_TABLES_ON_MICRO if micro else {})
-        self._roots = {op.outputs[0] for op in network.operators if op.name == "SQRT"}
         self._readers: dict[Value, list[Operator]] = defaultdict(list)
         for op in network.operators:
             for tensor in op.inputs:
@@ -151,8 +132,6 @@ class Quantizer:
             self._compare(op)
         elif name == "CAST":
             self._cast(op, bits)
-        elif name in self._tables:
-            self._look_up(op)
         else:
             inputs, table = [self._in_bits(x, bits) for x in op.inputs], copy.copy(op.options)
             fixed = _FIXED.get(name)
@@ -161,10 +140,6 @@ class Quantizer:
                 grid = self._ranges.own_grid(output)
             if name in ("ADD", "SUB"):
                 table = options(name.title(), **vars(table) | {"potScaleInt16": False})
-            if name == "DIV" and self._ranges.interval(op.inputs[1])[0] >= 0:
-                inputs[1] = self._at_least_a_step(inputs[1])
-            if name == "RSQRT" or (name == "DIV" and op.inputs[1] in self._roots):
-                grid = self._reachable(op, inputs[-1].grid, grid)
             self._add(name, inputs, [self._new(output, grid) if grid else output], table)
 
     def _product(self, op: Operator, plan: Plan) -> None:
@@ -221,31 +196,6 @@ class Quantizer:
             self._compare(Operator("NOT_EQUAL", [x, constant(0)], [output]))
         else:
             self._add("CAST", [self._on(x, Grid(16, 1.0))], [output])
-
-    def _look_up(self, op: Operator) -> None:
-        x, grid = self._in_bits(op.inputs[0], 8), self._ranges.own_grid(op.outputs[0])
-        values = [
-            self._tables[op.name]((code - x.grid.zero_point) * x.grid.scale) for code in range(-128, 128)
-        ]
-        index = x.like(dtype=np.dtype("int32"))
-        self._add("ADD", [self._as_int32(x), constant(128, "int32")], [index], options("Add"))
-        table = constant(grid.encode(values), "int8", grid)
-        self._add("GATHER", [table, index], [self._new(op.outputs[0], grid)], options("Gather"))
-
-    def _at_least_a_step(self, x: Any) -> Value:
-        """A small divisor may round to zero, which the runtimes treat as an error."""
-        floor, result = constant(x.grid.zero_point + 1, x.dtype, x.grid), x.like(grid=x.grid)
-        self._add("MAXIMUM", [x, floor], [result])
-        return result
-
-    def _reachable(self, op: Operator, divisor: Any, grid: Any) -> Grid:
-        """A layer norm's 1 / sqrt(epsilon), which only ever scales zeros, must not set the range."""
-        if op.name == "RSQRT":
-            limit = divisor.scale**-0.5
-        else:
-            limit = np.abs(op.inputs[0].data).max() / (divisor.scale * 2 ** (divisor.bits / 2))
-        low, high = self._ranges.interval(op.outputs[0])
-        return grid_for(0, limit, grid.bits) if low >= 0 and high > limit else grid
 
     def _as_int32(self, x: Value) -> Value:
         if x.data is not None:

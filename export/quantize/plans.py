@@ -52,6 +52,22 @@ def in_float(network: Network, plan: Plan) -> set[Operator]:
     return chosen
 
 
+def with_neighbours(network: Network, floats: set[Operator]) -> set[Operator]:
+    """Adds the small number that guards a root, a quotient or a `log`, and the products of what those give.
+
+    No grid holds both that number and the usual values, or both 1 / sqrt(epsilon) and the usual factors.
+    """
+    guarded = {op.inputs[-1] for op in floats}
+    found, wide = set(floats), {op.outputs[0] for op in floats}
+    for op in network.operators:
+        if op.name in ("ADD", "MAXIMUM") and op.outputs[0] in guarded and op.inputs[1].data is not None:
+            found.add(op)
+        elif op.name == "MUL" and not wide.isdisjoint(op.inputs):
+            found.add(op)
+            wide.add(op.outputs[0])
+    return found
+
+
 def tests_padding(network: Network) -> bool:
     """Whether inputs are compared with a value, as by `Masking`. Quiet frames would round to it."""
     weighted = (x for op in network.operators if has_weights(op) for x in op.outputs)

@@ -12,6 +12,7 @@ from kseq.export.quantize.calibration import Calibration
 from kseq.export.quantize.integer import Quantizer, without_kernels
 from kseq.export.quantize.observing import Runaway, observe
 from kseq.export.quantize.plans import UP_TO_WEIGHTS, WITH_WEIGHTS, Plan
+from kseq.export.quantize.ranges import PRODUCTS
 from kseq.export.runtime.worker import isolated
 
 
@@ -74,15 +75,18 @@ class Integers:
         floats, weighted = plans.in_float(network, recipe), set(filter(plans.has_weights, network.operators))
         if recipe in self.repairs and weighted and weighted <= floats:
             return None
-        integer = quantizer(recipe, floats | lacking)
+        floats |= plans.with_neighbours(network, lacking)
+        integer = quantizer(recipe, floats)
         while more := {quantizer.origins[op] for op in self._unsupported(integer)} - floats - lacking:
             lacking |= more
             integer = quantizer(recipe, floats | lacking)
         repairs = self._words(network, recipe)
         if lacking:
-            repairs.append(
-                f"{', '.join(sorted({op.name for op in lacking}))} in float, for want of integer kernels"
-            )
+            names = {
+                "attention" if op.name in PRODUCTS and not plans.has_weights(op) else op.name
+                for op in lacking
+            }
+            repairs.append(f"{', '.join(sorted(names))} in float, for want of integer kernels")
         bits = {"weights": 8, "products": recipe.products, "gates": recipe.rest}
         content = versions.declared(ir.write(substitutes.portable(integer) if self._micro else integer))
         return Candidate(content, {"bits": bits, "repairs": repairs}, quantizer.runaway())

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -33,8 +33,9 @@ def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
         if node.op == "EnsureShape":  # It has done its work, and TFLite has no such operator.
             node.op = "Identity"
             del node.attr["shape"]
-    for nodes in definition.node, *(function.node_def for function in definition.library.function):
-        _without_products_with_zero(nodes)
+    _without_products_with_zero(definition.node, "")
+    for function in definition.library.function:
+        _without_products_with_zero(function.node_def, ":y:0")
     inputs = [
         tf.TensorSpec(port.shape, port.dtype, name.removesuffix(":0"))
         for port, name in zip(graph.inputs, graph.input_tensors, strict=True)
@@ -61,15 +62,18 @@ def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
     return flatbuffer.write(model)
 
 
-def _without_products_with_zero(nodes: Sequence[Any]) -> None:
+def _without_products_with_zero(nodes: Any, suffix: str) -> None:
     """The converter folds `0 * x` to a constant, which is empty if a size of `x` is free."""
-    scalars = (
-        node for node in nodes if node.op == "Const" and not node.attr["value"].tensor.tensor_shape.dim
-    )
-    zeros = {node.name for node in scalars if not tf.make_ndarray(node.attr["value"].tensor)}
-    for node in (node for node in nodes if node.op == "Mul"):
-        if len(others := [name for name in node.input if name.partition(":")[0] not in zeros]) == 1:
-            node.op, node.input[:] = "ZerosLike", others
+    products = [node for node in nodes if node.op == "Mul" and node.attr["T"].type == tf.float32]
+    factors = {name.partition(":")[0] for node in products for name in node.input}
+    constants = (node for node in nodes if node.op == "Const" and node.name in factors)
+    zeros = {node.name for node in constants if not tf.make_ndarray(node.attr["value"].tensor).any()}
+    for node in products:
+        others = [place for place, name in enumerate(node.input[:2]) if name.partition(":")[0] not in zeros]
+        if len(others) == 1:
+            blank = nodes.add(name=f"{node.name}/zeros", op="ZerosLike", input=[node.input[others[0]]])
+            blank.attr["T"].CopyFrom(node.attr["T"])
+            node.op, node.input[others[0]] = "AddV2", blank.name + suffix
 
 
 def _explained(message: str) -> ExportError:

@@ -165,6 +165,9 @@ class Subject:
         return [port.resized(1, length) if port.name in self.timed else port for port in self._ports]
 
 
+Build = Callable[[Subject], bytes]  # Makes a file
+
+
 def _twins(model: Any) -> dict[int, kseq.Cell]:
     """For each Keras layer's id, the kseq cell that computes what its own does, if there is one."""
     stock = [layer for layer in layers_in(model, keras.layers.RNN) if layer.built]

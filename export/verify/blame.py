@@ -1,18 +1,15 @@
 """Finds the first layer at which a file and its model part, by making files that give each layer's output."""
 
 import bisect
-from collections.abc import Callable
 
 import numpy as np
 
 from kseq.base.ports import Arrays, relative_errors
 from kseq.export.errors import ExportError, ToolFailure
-from kseq.export.trace.subject import Probe, Subject
+from kseq.export.trace.subject import Build, Probe, Subject
 from kseq.export.verify import cases
 from kseq.export.verify.feeding import Case, Opener, run_file
 from kseq.export.verify.variation import Variation
-
-Build = Callable[[Subject], bytes]
 
 
 def parting_layer(subject: Subject, build: Build, opener: Opener, case: Case, tolerance: float) -> str | None:

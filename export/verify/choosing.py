@@ -13,16 +13,16 @@ _GOOD = 0.7  # Of the tolerance: past this, a better file is worth other types o
 _SENSITIVE = 0.1  # Of a model whose best file drifts further, no cheaper file is taken to be as good.
 
 
-class Trial(NamedTuple):
+class TriedFile(NamedTuple):
     recipe: Any
     candidate: Candidate
     verdict: Verdict
 
 
-def choose(search: Search, verifier: Verifier, thrifty: bool) -> Trial:
+def choose(search: Search, verifier: Verifier, thrifty: bool) -> TriedFile:
     """The file to write or, if none passes, the nearest. If `thrifty`, the first that passes will do."""
     tolerance, failures = verifier.tolerance, []
-    trials: list[Trial] = []
+    trials: list[TriedFile] = []
     enough = tolerance if thrifty else min(tolerance, _AFFORDABLE)
     for recipe in (*search.asked, *search.repairs):
         if recipe in search.repairs and _least(trials) <= _GOOD * tolerance:
@@ -40,7 +40,7 @@ def choose(search: Search, verifier: Verifier, thrifty: bool) -> Trial:
         except ToolFailure as failure:
             failures.append(failure)
             continue
-        trials.append(Trial(recipe, candidate, verdict))
+        trials.append(TriedFile(recipe, candidate, verdict))
         if verdict.error <= enough and (thrifty or _drift(verdict) <= _AFFORDABLE):
             return trials[-1]
     if not trials:
@@ -48,7 +48,7 @@ def choose(search: Search, verifier: Verifier, thrifty: bool) -> Trial:
     return _cheapest(trials, verifier)
 
 
-def _cheapest(trials: list[Trial], verifier: Verifier) -> Trial:
+def _cheapest(trials: list[TriedFile], verifier: Verifier) -> TriedFile:
     best = min(trials, key=lambda trial: (not trial.verdict.is_final, trial.verdict.error))
     if not best.verdict.error <= verifier.tolerance:
         best = min(trials, key=lambda trial: trial.verdict.error)
@@ -61,7 +61,7 @@ def _cheapest(trials: list[Trial], verifier: Verifier) -> Trial:
     return best._replace(verdict=verifier.on_a_stream(best.candidate, best.verdict))
 
 
-def _least(trials: Sequence[Trial]) -> float:
+def _least(trials: Sequence[TriedFile]) -> float:
     return min((trial.verdict.error for trial in trials if trial.verdict.is_final), default=math.inf)
 
 

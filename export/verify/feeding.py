@@ -26,7 +26,7 @@ class Case(NamedTuple):
     chunks: Sequence[int] = MIXED  # The frames of each call, where a streaming file takes any number
 
 
-class _Run(NamedTuple):
+class _Feeding(NamedTuple):
     inputs: Arrays
     cuts: Sequence[int]  # Where one call ends and the next begins
     timed: Sequence[str]
@@ -39,7 +39,7 @@ def run_file(subject: Subject, content: bytes, cases: Sequence[Case], opener: Op
     return isolated(_run, content, [_run_of(subject, case) for case in cases], opener)
 
 
-def _run_of(subject: Subject, case: Case) -> _Run:
+def _run_of(subject: Subject, case: Case) -> _Feeding:
     length, cuts, joined = steps(subject, case.inputs), [], subject.sequence_outputs
     # A runner loops by itself over a file that takes one block a call, but not for the outputs of a probe.
     if subject.streaming and (subject.probe or not subject.length):
@@ -47,10 +47,10 @@ def _run_of(subject: Subject, case: Case) -> _Run:
         cuts = list(itertools.takewhile(lambda end: end < length, ends))
     if subject.streaming and subject.probe:
         joined = [name for name, x in case.expected.items() if x.ndim > 1 and x.shape[1] == length]
-    return _Run(case.inputs, cuts, subject.timed if cuts else (), joined if cuts else (), subject.batch)
+    return _Feeding(case.inputs, cuts, subject.timed if cuts else (), joined if cuts else (), subject.batch)
 
 
-def _run(content: bytes, runs: Sequence[_Run], opener: Opener) -> list[Arrays]:
+def _run(content: bytes, runs: Sequence[_Feeding], opener: Opener) -> list[Arrays]:
     runner, results = opener(content), []
     for run in runs:
         count = rows(run.inputs)
@@ -67,7 +67,7 @@ def _run(content: bytes, runs: Sequence[_Run], opener: Opener) -> list[Arrays]:
     return results
 
 
-def _streamed(runner: Runner, run: _Run) -> Arrays:
+def _streamed(runner: Runner, run: _Feeding) -> Arrays:
     runner.reset()
     pieces = []
     for start, stop in itertools.pairwise([0, *run.cuts, None]):

@@ -26,10 +26,14 @@ class Variation:
         values = np.concatenate([self._shaped(x).reshape(-1, channels) for x in samples])
         known = np.isfinite(values)
         counts, values = np.maximum(known.sum(0), 1), np.where(known, values, 0)
-        self.count, self._centre = len(values), values.sum(0) / counts
-        spread = np.sqrt(np.where(known, (values - self._centre) ** 2, 0).sum(0) / counts)
+        self.count, self._centre = len(values), (values.sum(0, "float64") / counts).astype("float32")
+        spread = np.sqrt(np.where(known, (values - self._centre) ** 2, 0).sum(0, "float64") / counts).astype(
+            "float32"
+        )
         low, high = values.min(initial=0), values.max(initial=0)
-        self._typical = max(np.sqrt(np.mean(spread**2)), 1e-6 * max(-low, high)) or 1.0
+        self._typical = (
+            max(np.sqrt(np.mean(spread**2)), 1e-6 * max(-low, high), 1e-15) if values.any() else 1.0
+        )
         self._is_probability = low >= 0 and high <= 1
         # Gates, probabilities and states share a unit, and one of them may hardly move. So may a rectifier.
         alike = (
@@ -116,14 +120,14 @@ class Variation:
         if not self._is_float:  # An id is right or wrong. At the tolerance of 0.1, one in 25 may be wrong.
             return self._shaped(wanted != got) / 4
         with np.errstate(invalid="ignore"):
-            errors = np.nan_to_num(got.astype("float64") - wanted, nan=INFINITE).clip(-INFINITE, INFINITE)
+            errors = np.nan_to_num(got - wanted, nan=INFINITE).clip(-INFINITE, INFINITE)
             # No integer holds a score of "never". It need only stay negative.
             unknown = np.isnan(self._shaped(wanted)) & self._in_rows(~((wanted < 0) & (got >= 0)))
-        return np.where(unknown, 0, (self._in_rows(errors) / self._spread) ** 2)
+        return np.where(unknown, 0, np.minimum(np.abs(self._in_rows(errors)) / self._spread, INFINITE) ** 2)
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:
         """As [row, place, channel], with NaN for what is no ordinary number."""
-        values = self._in_rows(values).astype("float64")
+        values = self._in_rows(values).astype("float32", copy=False)
         return np.where(np.abs(values) < INFINITE, values, np.nan) if self._is_float else values
 
     def _in_rows(self, values: np.ndarray) -> np.ndarray:

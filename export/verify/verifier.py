@@ -21,6 +21,8 @@ APART = 0.5  # The error of a frame that has little to do with the model's.
 # The frames that the model is run on, to learn how its outputs vary, and those that a file is run on.
 _SURVEYED, _CHECKED = (2000, 400_000), (1500, 20_000)
 _PRODUCTS_SURVEYED, _PRODUCTS_CHECKED = 2e10, 8e8  # Within those limits, so many multiplications decide.
+_MOST_VALUES = 8_000_000  # In the inputs and outputs that are held
+_FIRST_STEPS = 32  # The model's first run is never compiled.
 _WORST_FADED = 2.0  # Times the tolerance
 _FEWEST_VALUES = 16  # Of a channel, to tell how it varies
 
@@ -106,8 +108,11 @@ class Verifier:
         if self._own_measure:  # A generator judges row by row, slowly.
             return cases.sampled(subject, data, data.order[:4].tolist(), STREAM_FRAMES, 4), [], []
         weights, slowness = max(subject.model.count_params(), 1), 3 if subject.options.target else 1
-        checked = int(np.clip(_PRODUCTS_CHECKED / weights / slowness, *_CHECKED))
-        surveyed = int(np.clip(_PRODUCTS_SURVEYED / weights, *_SURVEYED))
+        (first,) = cases.sampled(subject, data, data.order[:1].tolist(), _FIRST_STEPS, 1)
+        values = sum(x.size for x in (*first.inputs.values(), *first.expected.values()))
+        most = _MOST_VALUES * rows(first.inputs) * self._steps(first) / values
+        checked = int(min(np.clip(_PRODUCTS_CHECKED / weights / slowness, *_CHECKED), most / 2))
+        surveyed = int(min(np.clip(_PRODUCTS_SURVEYED / weights, *_SURVEYED), most))
         longest, shapes = max(STREAM_FRAMES, checked // 4), 4 if subject.reference.compiles else 100
         typical = data.some(checked, 4, longest).tolist()
         others = data.some(surveyed, 0, longest)[len(typical) : 20_000].tolist()
@@ -188,11 +193,12 @@ class Verifier:
             ]
         longest = max(range(len(self._usual)), key=lambda index: self._steps(tried[index]))
         drift = {self._steps(tried[longest]): free[longest]}
-        if errors[longest] is None or (free[longest] > self.tolerance and self.subject.signals):
+        is_excused = free[longest] > self.tolerance >= max(error or 0 for error in errors)
+        if is_excused and self.subject.signals:
             # Chaos hides the late steps. Strong inputs tame it, and so show those too.
             case = cases.drawn(self.subject, 2, self._steps(tried[longest]), 100)
             runs.append((case, run_file(self.subject, content, [case], self.opener)[0]))
-            errors.append(measure.determined_error(*runs[-1]) if not self._own_measure else None)
+            errors.append(measure.determined_error(*runs[-1]))
         if all(error is None for error in errors):
             raise ExportError(
                 f"The model {self.subject.model.name!r} is chaotic: rounding its weights changes all its "

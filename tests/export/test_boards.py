@@ -20,7 +20,7 @@ runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
 # Today's interpreter computes these rightly, so no export would find them out.
 NOT_ON_ARDUINO = """ADD int32, ADD float32 rank 5, BATCH_MATMUL float32, CAST bool to float32,
 CAST int8 to bool, CONCATENATION float32 rank 5, FULLY_CONNECTED int8 rows, FULLY_CONNECTED int16 rows,
-MAXIMUM int16, MUL int16, PACK int16, REDUCE_ALL bool, REDUCE_MIN float32, RELU int16, REVERSE_V2 float32,
+MAXIMUM int16, PACK int16, REDUCE_ALL bool, REDUCE_MIN float32, RELU int16, REVERSE_V2 float32,
 RSQRT int16, SLICE bool, SUB int32, TRANSPOSE int16, UNPACK int16"""
 NOT_WITH_ESP_NN = "CONV_2D int8 groups, CONV_2D int8 uneven, SOFTMAX int8"
 EVERYWHERE = """CAST int8 to int32, QUANTIZE int32 to int16, QUANTIZE float32 to int8,
@@ -40,7 +40,7 @@ def test_known_faults_are_lacking_and_the_common_kernels_are_not():
 def test_each_kernel_and_each_substitute_gives_what_numpy_gives():
     cases = {name: case for name, case in all_cases().items() if not substitutes.unsupported(case.network)}
     assert sum(lacks(case.operator) for case in cases.values()) > 140
-    assert cases.keys() >= named("MUL int16, PACK int16, UNPACK bool, REDUCE_ANY bool, ADD int32").keys()
+    assert cases.keys() >= named("PACK int16, UNPACK bool, REDUCE_ANY bool, ADD int32").keys()
     for name, case in cases.items():
         network = substitutes.portable(case.network)
         assert not any(map(lacks, network.operators)), name

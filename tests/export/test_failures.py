@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -15,8 +16,10 @@ from support import assert_close, normal
 import kseq
 from kseq import export
 from kseq.export import ExportError
+from kseq.export.network import flatbuffer
 from kseq.export.runtime import worker
 from kseq.export.trace import weights
+from kseq.export.verify import feeding
 from kseq.private.patching import redirect
 
 
@@ -121,6 +124,25 @@ def test_a_crash_or_ctrl_c_in_the_converter_spares_this_process():
     finally:
         signal.signal(signal.SIGUSR1, handler)
     assert worker.isolated(abs, -2) == 2
+
+
+def test_a_child_that_hangs_is_stopped(monkeypatch):
+    assert worker.isolated(abs, -1) == 1
+    monkeypatch.setattr(worker, "MOST_SECONDS", 0.5)
+    with pytest.raises(ExportError, match=r"stopped after 0.5 seconds"):
+        worker.isolated(time.sleep, 60)
+
+
+def test_a_runtime_s_failure_names_the_layer_and_keeps_its_log_for_the_cause(tmp_path, monkeypatch):
+    def lacking_a_sine(function, content, *rest):
+        has_sine = "SIN" in flatbuffer.operator_names(flatbuffer.read(content))
+        return worker.isolated(int, "sin.cc:17") if has_sine else worker.isolated(function, content, *rest)
+
+    monkeypatch.setattr(feeding, "isolated", lacking_a_sine)
+    model = sequential((None, 3), kseq.GRU(4), layers.Activation(keras.ops.sin, name="odd"), layers.Dense(2))
+    with pytest.raises(ExportError, match="'odd'") as refusal:
+        export.to_tflite(model, tmp_path / "m.tflite")
+    assert "sin.cc" not in str(refusal.value) and "sin.cc" in str(refusal.value.__cause__)
 
 
 @both_formats

@@ -10,6 +10,7 @@ from support import CELLS, assert_close, mixed_mask, normal, randomize
 import kseq
 from kseq import export
 from kseq.export import micro
+from kseq.export.network import ir
 
 runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
 
@@ -39,7 +40,7 @@ def test_keras_lstms_in_float_match_litert_and_the_model(depth, path):
 def test_further_cells_in_int16x8(name, path):
     model = build(kseq.RNN(CELLS[name](8), return_sequences=True))
     export.to_tflite(model, path, target="micro", quantize="int16x8", calibration=CALIBRATION)
-    assert "float32" not in tensor_types(path)
+    assert ("float32" in tensor_types(path)) == (name == "layer_norm")  # For its root
     assert_near(on_micro(path, X), model(X), 0.03)
     assert_near(export.load(path)(X), model(X), 0.03)
 
@@ -95,7 +96,7 @@ def test_64_units_fit_30_kb_and_an_arena_of_6(kind, mode, path):
     ("make", "options", "message"),
     [
         (lambda: kseq.GRU(2), {"quantize": "dynamic"}, "no kernels for .*dynamic"),
-        (lambda: kseq.Bidirectional(kseq.GRU(2), name="both"), {}, "both"),
+        (lambda: kseq.Bidirectional(kseq.GRU(2), name="both"), {}, "both.*`length=`"),
         (lambda: layers.Dense(2, activation="gelu", name="smooth"), {}, "GELU .in .*smooth"),
     ],
 )
@@ -103,3 +104,56 @@ def test_refusals_write_nothing(make, options, message, path):
     with pytest.raises(export.ExportError, match=message):
         export.to_tflite(build(make()), path, target="micro", **options)
     assert not list(path.parent.iterdir())
+
+
+WINDOWS = {
+    "bidirectional": lambda: [kseq.Bidirectional(kseq.GRU(4)), layers.Dense(3)],
+    "repeated": lambda: [kseq.GRU(4), layers.RepeatVector(3), layers.LSTM(4, return_sequences=True)],
+    "pooled": lambda: [
+        layers.MaxPooling1D(),
+        kseq.LSTM(4, return_sequences=True),
+        layers.GlobalAveragePooling1D(),
+    ],
+}
+
+
+@pytest.mark.parametrize(("name", "mode"), list(zip(WINDOWS, ["int8", None, "int16x8"], strict=True)))
+def test_a_model_of_a_fixed_window_that_cannot_stream_is_exported_whole(name, mode, path):
+    model, x = build(*WINDOWS[name](), length=6), normal(20, 6, 4)
+    calibration = normal(60, 6, 4) if mode else None
+    report = export.to_tflite(model, path, target="micro", quantize=mode, calibration=calibration)
+    assert not report.streaming and report.signature.inputs["frames"].shape == (1, 6, 4)
+    assert report.header.exists() and report.arena_size > 0
+    assert_near(on_micro(path, x), model(x), 0.05 if mode else 1e-5)
+
+
+@pytest.mark.parametrize(("streaming", "frames"), [(None, 1), (False, 6)])
+def test_a_model_of_a_fixed_window_streams_unless_told_not_to(streaming, frames, path):
+    model = build(kseq.GRU(4), length=6)
+    report = export.to_tflite(model, path, target="micro", streaming=streaming)
+    assert (report.streaming, report.signature.inputs["frames"].shape[1]) == (streaming is None, frames)
+    assert_close(on_micro(path, X[:, :6]), model(X[:, :6]))
+
+
+def test_blocks_of_one_channel_with_a_residual(path):
+    sound = keras.Input((None, 1))
+    model = randomize(keras.Model(sound, sound + layers.Dense(1)(kseq.GRU(3, return_sequences=True)(sound))))
+    export.to_tflite(model, path, target="micro", length=8)
+    assert_close(on_micro(path, normal(1, 24, 1)), model(normal(1, 24, 1)))
+
+
+@pytest.mark.parametrize("options", [{}, {"streaming": False, "length": 3}], ids=["stream", "window"])
+@pytest.mark.parametrize("aware", [False, True])
+def test_a_step_has_one_product_with_one_scale_and_gates_of_16_bits(aware, options, path):
+    model = build(layers.Dense(16, "relu"), kseq.LSTM(16))
+    kernel, bias = model.layers[0].get_weights()
+    small = np.where(np.arange(16) < 6, 0.03, 1)  # Nearly dead units, as weight decay leaves them
+    model.layers[0].set_weights([kernel * small, bias * small])
+    model = kseq.convert.quantization_aware(model) if aware else model
+    export.to_tflite(model, path, target="micro", quantize="int8", calibration=CALIBRATION, **options)
+    operators = ir.read(path.read_bytes()).operators
+    products = [op for op in operators if op.name == "FULLY_CONNECTED"]
+    assert [op.inputs[1].shape for op in products] == [(16, 4), *[(64, 32)] * options.get("length", 1)]
+    assert not any(op.inputs[1].has_many_scales for op in products)
+    assert {op.inputs[0].dtype.name for op in operators if op.name in ("LOGISTIC", "TANH")} == {"int16"}
+    assert_near(on_micro(path, normal(30, 3, 4)), model(normal(30, 3, 4)), 0.06)

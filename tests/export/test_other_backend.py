@@ -4,17 +4,50 @@ import sys
 
 import pytest
 
+CELL = """
+import kseq
+from keras import ops
+
+class Leaky(kseq.Cell):
+    gates = ("a",)
+
+    def step(self, gate, state):
+        return (getattr(self, "gain", 1.0) * gate("a", state[0], ops.FUNCTION),)
+"""
 SCRIPT = """
-import keras, kseq, numpy as np
+import importlib, itertools, pathlib, sys
+import keras, kseq, numpy as np, pytest
+
+sys.dont_write_bytecode = True
+x = np.random.default_rng(0).normal(size=(2, 5, 3))
 layers = [keras.layers.GRU(3, return_sequences=True), kseq.LSTM(4, return_sequences=True)]
-model, x = keras.Sequential([keras.Input((None, 3)), *layers]), np.random.normal(size=(2, 5, 3))
+model = keras.Sequential([keras.Input((None, 3)), *layers])
 kseq.export.to_tflite(model, "m.tflite", streaming=True)
 for run in kseq.Stream(model), kseq.export.load("m.tflite"):
     np.testing.assert_allclose(np.concatenate([run(x[:, :1]), run(x[:, 1:])], 1), model(x), atol=1e-5)
+report = kseq.export.to_tflite(model, "m.tflite", True, "int16x8", itertools.repeat(x[0]))
+assert report.calibrated_on.startswith("20,000 sequences")
+
+# A class that is edited between two exports, and then one of this script's own.
+for function in "tanh", "sigmoid", "softsign":
+    source = sys.argv[1].replace("FUNCTION", function)
+    if function == "softsign":
+        exec(source)
+    else:
+        pathlib.Path("mine.py").write_text(source)
+        importlib.invalidate_caches()
+        Leaky = importlib.reload(importlib.import_module("mine")).Leaky
+    model = keras.Sequential([keras.Input((None, 3)), kseq.RNN(Leaky(4), name="leaky")])
+    kseq.export.to_onnx(model, "m.onnx")
+    np.testing.assert_allclose(kseq.export.load("m.onnx")(x), model(x), atol=1e-5)
+
+model.layers[0].cell.gain = 0.3  # No saved copy has this.
+with pytest.raises(kseq.export.ExportError, match="layer 'leaky'.*get_config"):
+    kseq.export.to_onnx(model, "m.onnx")
 """
 
 
-def test_a_jax_model_streams_and_exports(tmp_path):
+def test_a_jax_model_streams_and_its_files_are_held_to_the_live_model(tmp_path):
     pytest.importorskip("jax")
     environment = os.environ | {"KERAS_BACKEND": "jax"}
-    subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, env=environment, check=True)
+    subprocess.run([sys.executable, "-c", SCRIPT, CELL], cwd=tmp_path, env=environment, check=True)

@@ -30,6 +30,8 @@ def test_a_stateful_model_carries_its_state_and_resets(ending, library, tmp_path
     assert_close(in_chunks(run, x, [2, 2, 2]), whole)
     run.reset()
     assert_close(run(x), whole)
+    run.reset()
+    assert_close(run(x[:1]), whole[:1])  # The batch of training is not the file's.
 
 
 @both_formats

@@ -46,7 +46,7 @@ def chaotic(steps, **options):
 def test_a_mismatch_leaves_the_destination_as_it_was(ending, tmp_path):
     model, path = sequential((None, 3), kseq.GRU(4), OffWhenTraced()), tmp_path / f"m.{ending}"
     path.write_bytes(b"the last good file")
-    with pytest.raises(ExportError, match=r"does not match.*0\.000\d"):
+    with pytest.raises(ExportError, match=r"does not match.*layer 'off_when_traced.*0\.000\d"):
         exported(model, path)
     assert path.read_bytes() == b"the last good file" and list(tmp_path.iterdir()) == [path]
     assert 1e-4 < exported(model, path, tolerance=0.01)[0].max_error < 0.01
@@ -54,8 +54,88 @@ def test_a_mismatch_leaves_the_destination_as_it_was(ending, tmp_path):
 
 def test_a_late_mismatch_is_not_taken_for_chaos(tmp_path):
     model = sequential((None, 3), kseq.GRU(4, return_sequences=True), OffAfterTwentySteps())
-    with pytest.raises(ExportError, match="does not match"):
+    with pytest.raises(ExportError, match=r"does not match.*layer 'off_after_twenty"):
         exported(model, tmp_path / "m.onnx", streaming=True)
+
+
+class OffWhereSizesAreFree(layers.Layer):
+    """Right whenever it is told the batch size, as the model's own call tells it."""
+
+    def __init__(self, wrong):
+        super().__init__(name="culprit")
+        self.wrong = wrong
+
+    def call(self, x):
+        return self.wrong(x) if x.shape[0] is None else x
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@tensorflow_only
+def test_no_shorter_export_stands_in_for_a_chaotic_model(tmp_path):
+    late = OffWhereSizesAreFree(lambda x: x * np.where(np.arange(300) < 20, 1, -1)[:, None].astype("float32"))
+    model = keras.Sequential([keras.Input((300, 1)), late, chaotic(300).layers[0]])
+    with pytest.raises(ExportError, match="does not match"):
+        exported(model, tmp_path / "m.onnx")
+
+
+@tensorflow_only
+@pytest.mark.parametrize(
+    ("wrong", "scale"),
+    [(lambda x: ops.minimum(x, 60), "100"), (lambda x: x * ops.cast(ops.max(x) > 0.1, "float32"), "0.01")],
+)
+def test_large_and_small_inputs_are_tried(wrong, scale, tmp_path):
+    model = sequential((None, 30), OffWhereSizesAreFree(wrong), kseq.SimpleRNN(3, "relu"))
+    with pytest.raises(ExportError, match=f"'culprit'.* {scale} times their usual size.*example_inputs"):
+        exported(model, tmp_path / "m.onnx")
+
+
+@tensorflow_only
+@pytest.mark.parametrize("library", [kseq, layers], ids=["kseq", "keras"])
+def test_a_branch_on_the_length_is_seen_on_the_examples(library, tmp_path):
+    class LastSteps(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.rnn = library.GRU(4, return_sequences=True)
+
+        def call(self, x):
+            return ops.mean(self.rnn(x[:, -400:] if (x.shape[1] or 0) > 400 else x), 1)
+
+    model, x = LastSteps(), normal(1, 600, 3) + np.linspace(0, 3, 600, dtype="float32")[:, None]
+    model(x[:, :5])
+    with pytest.raises(ExportError, match=r"does not match.*`example_inputs` \(a batch of 1, 600 steps"):
+        exported(model, tmp_path / "m.onnx", example_inputs=x)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "dynamic"}, {"quantize": "dynamic", "streaming": True}])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.Dropout(0.01, name="noisy"),
+        lambda: layers.GRU(4, dropout=0.01, name="noisy"),
+        lambda: kseq.GRU(4, recurrent_dropout=0.01, name="noisy"),
+    ],
+    ids=["dropout", "keras", "kseq"],
+)
+def test_dropout_that_is_left_on_is_refused_however_little(make, options, tmp_path):
+    x = keras.Input((None, 3))
+    with pytest.raises(ExportError, match="'noisy"):
+        exported(keras.Model(x, make()(x, training=True)), tmp_path / "m.tflite", **options)
+
+
+def test_dropout_that_is_off_is_no_randomness(tmp_path):
+    stack = [layers.GRU(4, dropout=0.5, return_sequences=True), layers.Dropout(0.5), kseq.GRU(4, dropout=0.5)]
+    model = sequential((None, 3), *stack)
+    assert_close(exported(model, tmp_path / "m.onnx")[1](normal(2, 5, 3)), expected(model, normal(2, 5, 3)))
+
+
+@tensorflow_only
+def test_the_bits_are_not_blamed_for_a_wrong_trace(tmp_path):
+    model = sequential((None, 3), kseq.GRU(4), OffWhereSizesAreFree(lambda x: -x))
+    with pytest.raises(ExportError, match=r"exported file does not match.*'culprit'") as refusal:
+        exported(model, tmp_path / "m.tflite", streaming=True, quantize="int8", calibration=normal(9, 9, 3))
+    assert "quantize" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -116,3 +196,11 @@ def test_a_model_s_stand_in_is_exported_and_streamed_in_its_place(streaming, tmp
     assert_close(np.concatenate([stream(x[:, :2]), stream(x[:, 2:])], 1), model.served(x))
     assert (run.streaming, run.metadata) == (streaming, {"labels": ["yes", "no"]})
     assert list(model.asked) == [streaming, True]
+
+
+def test_products_with_zero_at_a_free_size(tmp_path):
+    scaled = layers.Lambda(lambda x: x + x * np.zeros(3, "float32") + 0 * ops.tanh(x))
+    model = sequential((None, 3), scaled, kseq.RNN(kseq.Zoneout(kseq.GRUCell(3), 0.0)))
+    assert_close(
+        exported(model, tmp_path / "m.tflite")[1](normal(2, 20, 3)), expected(model, normal(2, 20, 3))
+    )

@@ -1,0 +1,145 @@
+"""What 8 bits would spoil is repaired or refused, and calibration reads all that it is given."""
+
+import itertools
+import re
+import tracemalloc
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from quantized import build
+from support import normal, randomize
+
+import kseq
+from kseq import export
+from kseq.export.quantize import calibration
+
+SENSORS = normal(200, 12, 4) * np.float32([8, 0.02, 1, 300]) + np.float32([1013, 0.5, 0, 5000])
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.tflite"
+
+
+def in_integers(model, path, data, mode="int8", **options):
+    return export.to_tflite(model, path, streaming=True, quantize=mode, calibration=data, **options)
+
+
+def error_by_variation(path, model, x):
+    """That of the worst channel."""
+    wanted = np.asarray(model(x))
+    errors = (export.load(path)(x) - wanted).reshape(-1, wanted.shape[-1])
+    return (np.sqrt(np.mean(errors**2, 0)) / wanted.reshape(errors.shape).std(0)).max()
+
+
+@pytest.mark.parametrize("target", [None, "micro"])
+def test_sensors_of_unlike_scales_get_a_float_front_end(target, path):
+    normalization = layers.Normalization(mean=SENSORS.mean((0, 1)), variance=SENSORS.var((0, 1)))
+    model = build(normalization, kseq.GRU(8), layers.Dense(2))
+    report = in_integers(model, path, SENSORS[:150], target=target)
+    assert "float inputs, up to the first weights" in report.repairs
+    assert [port.dtype for port in report.signature.inputs.values()] == ["float32", "int16"]
+    assert error_by_variation(path, model, SENSORS[150:]) < 0.03
+
+
+def test_the_log_of_a_spectrum(path):
+    power = np.exp(4 * normal(60, 12, 4))
+    model = build(layers.Lambda(lambda x: ops.log(x + 1e-9) / 4), kseq.GRU(8, return_sequences=True))
+    in_integers(model, path, power[:40])
+    assert error_by_variation(path, model, power[40:]) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset"), [(1.0, 5000.0), ([1000.0, 0.001], 0.0)], ids=["offset", "unlike"]
+)
+def test_outputs_keep_their_variation(scale, offset, path):
+    model = build(kseq.GRU(8), layers.Dense(2), layers.Lambda(lambda y: y * np.float32(scale) + offset))
+    assert "float outputs" in str(in_integers(model, path, normal(100, 9, 4)))
+    assert error_by_variation(path, model, normal(50, 9, 4)) < 0.03
+
+
+@pytest.mark.parametrize("write", [export.to_tflite, export.to_onnx])
+def test_raw_sensors_keep_their_narrow_weights_in_float(write, tmp_path):
+    model = build(layers.Dense(32), kseq.LSTM(32), layers.Dense(2))
+    kernel = model.layers[0].get_weights()[0] / SENSORS.std((0, 1))[:, None]
+    model.layers[0].set_weights([kernel, -SENSORS.mean((0, 1)) @ kernel])
+    report = write(model, tmp_path / "model", quantize="dynamic", calibration=SENSORS[:150])
+    assert "narrow weights" in str(report) and error_by_variation(report.path, model, SENSORS[150:]) < 0.05
+
+
+def test_quiet_frames_are_not_taken_for_padding(path):
+    model, x = build(layers.Masking(), kseq.GRU(8), layers.Dense(2)), normal(60, 12, 4)
+    assert "padding" in str(in_integers(model, path, x))
+    size = np.abs(model(x)).max()
+    x[:, 6:] *= 1e-6
+    x[::2, 9:] = 0
+    assert np.abs(export.load(path)(x) - model(x)).max() < 0.05 * size
+
+
+def test_a_state_that_would_saturate_is_refused_with_a_remedy_that_works(path):
+    ones = {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
+    model = keras.Sequential([keras.Input((None, 1)), kseq.SimpleRNN(1, "linear", name="total", **ones)])
+    with pytest.raises(export.ExportError, match=r"'total_hidden' grows without end.*streaming=False"):
+        in_integers(model, path, normal(40, 20, 1))
+    export.to_tflite(model, path, False, "int8", normal(40, 20, 1), length=20)
+    assert error_by_variation(path, model, normal(40, 20, 1)) < 0.05
+
+
+class Total(kseq.Cell):
+    gates = ("a",)
+
+    def step(self, gate, state):
+        return (state[0] + ops.sigmoid(gate.input("a")),)
+
+
+def test_a_growing_state_that_meets_no_weights_stays_in_float(path):
+    model, x = build(kseq.RNN(Total(3), return_sequences=True)), normal(1, 5000, 4)
+    *_, state = in_integers(model, path, normal(20, 20, 4)).signature.inputs.values()
+    assert state.dtype == "float32"
+    assert error_by_variation(path, model, x) < 0.02
+
+
+def test_a_refusal_names_the_layer_and_a_tolerance_that_passes(path):
+    model = build(kseq.GRU(4), layers.Dense(16), layers.Dense(16, name="cancelling"), layers.Dense(16))
+    model.layers[1].set_weights([np.ones((4, 16)) + 0.01 * normal(4, 16), np.zeros(16)])
+    model.layers[2].set_weights([normal(16, 16) - normal(16, 16).mean(0), np.zeros(16)])
+    with pytest.raises(export.ExportError, match="layer 'cancelling'") as refusal:
+        export.to_tflite(model, path, quantize="dynamic")
+    tolerance = float(re.findall(r"tolerance=([\d.]+)", str(refusal.value))[0])
+    assert export.to_tflite(model, path, quantize="dynamic", tolerance=tolerance).max_error > 0.1
+
+
+@pytest.mark.parametrize("form", [np.asarray, list], ids=["array", "list"])
+def test_the_one_loud_clip_among_thousands_sets_the_range(form, path):
+    model, clips = build(kseq.LSTM(4, return_sequences=True)), 0.02 * normal(3000, 20, 4)
+    clips[2777] *= 50
+    report = in_integers(model, path, form(clips), "int16x8")
+    assert report.calibrated_on == "3,000 sequences, 60,000 frames"
+    assert error_by_variation(path, model, clips[2777:2778]) < 0.03
+
+
+def test_an_array_on_disk_is_read_in_pieces(path):
+    clips = np.lib.format.open_memmap(path.with_suffix(".npy"), "w+", "float64", (1500, 40, 1000))  # 480 MB
+    clips[::10] = normal(150, 40, 1000)
+    model = randomize(keras.Sequential([keras.Input((None, 1000)), kseq.GRU(2)]))
+    tracemalloc.start()
+    try:
+        in_integers(model, path, clips, "int16x8")
+        assert tracemalloc.get_traced_memory()[1] < 160e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_endless_iterable_is_read_in_part_even_if_it_refills_one_buffer(path, monkeypatch):
+    def endless():
+        buffer = np.empty((5, 4), "float32")
+        for index in itertools.count():
+            buffer[:] = normal(5, 4, seed=index) * (1 if index < 250 else 0.01)
+            yield buffer
+
+    monkeypatch.setattr(calibration, "MOST_SEQUENCES", 300)
+    model = build(kseq.GRU(4))
+    assert in_integers(model, path, endless()).calibrated_on.startswith("300 sequences")
+    assert error_by_variation(path, model, normal(40, 5, 4)) < 0.06
