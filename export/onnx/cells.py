@@ -9,13 +9,12 @@ import tensorflow as tf
 from kseq.cells import GRUCell, LSTMCell, PeepholeLSTMCell, SimpleRNNCell, SimplifiedGRUCell
 from kseq.convert.cells import SYMMETRIC, open_reset_gate
 
-# Each with its alpha and beta, if it has them.
+# Each with its alpha and beta, if it has them. ONNX Runtime's recurrent Softplus overflows.
 _ACTIVATIONS: dict[Any, tuple[Any, ...]] = {
     keras.activations.tanh: ("Tanh",),
     keras.activations.sigmoid: ("Sigmoid",),
     keras.activations.relu: ("Relu",),
     keras.activations.softsign: ("Softsign",),
-    keras.activations.softplus: ("Softplus",),
     keras.activations.linear: ("Affine", 1.0, 0.0),
     keras.activations.hard_sigmoid: ("HardSigmoid", 1 / 6, 0.5),
 }

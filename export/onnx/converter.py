@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import onnx
 import tensorflow as tf
 
 from kseq.export.errors import ExportError
 from kseq.export.onnx import loop
 from kseq.export.runtime.worker import isolated
+from kseq.export.trace import substitutes
 from kseq.export.trace.graph import Graph
 from kseq.export.trace.subject import Subject
 
@@ -39,8 +39,10 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
     from tf2onnx import optimizer, tf_loader, tfonnx  # Only the converter's process needs it.
 
     tensors, ports = graph.input_tensors + graph.output_tensors, graph.inputs + graph.outputs
+    definition = graph.definition
+    substitutes.substitute(definition, substitutes.FOR_ONNX)
     with tf.Graph().as_default():
-        definition = tf_loader.tf_optimize(graph.input_tensors, graph.output_tensors, graph.definition)
+        definition = tf_loader.tf_optimize(graph.input_tensors, graph.output_tensors, definition)
     with tf.Graph().as_default() as imported:
         tf.import_graph_def(definition, name="")
         converted = tfonnx.process_tf_graph(
@@ -48,11 +50,8 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
             opset=OPSET,
             input_names=graph.input_tensors,
             output_names=graph.output_tensors,
-            custom_op_handlers={
-                loop.MARKER: (loop.place_operator, []),
-                "Erfc": (_erfc, []),
-                "Expm1": (_expm1, []),
-            },
+            custom_op_handlers={loop.MARKER: (loop.place_operator, [])},
+            custom_rewriter=[_keep_selections],
             tensors_to_rename={tensor: port.name for tensor, port in zip(tensors, ports, strict=True)},
         )
         model = optimizer.optimize_graph(converted, catch_errors=False).make_model("")
@@ -70,21 +69,12 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
     return model.SerializeToString()
 
 
-def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:
-    """1 − erf(x), as in GELU."""
-    _subtract(graph, node, "Erf", from_one=True)
-
-
-def _expm1(graph: Any, node: Any, name: str, args: Any) -> None:
-    """exp(x) − 1, as in CELU."""
-    _subtract(graph, node, "Exp", from_one=False)
-
-
-def _subtract(graph: Any, node: Any, function: str, from_one: bool) -> None:
-    one = graph.make_const(f"{node.name}/one", np.ones((), "float32")).output[0]
-    value = graph.make_node(function, node.input, op_name_scope=node.name).output[0]
-    node.type = "Sub"
-    graph.replace_inputs(node, [one, value] if from_one else [value, one])
+def _keep_selections(graph: Any, nodes: list[Any]) -> list[Any]:
+    """tf2onnx would weigh the branches by 0 and 1, and so let through a NaN or infinity that is not chosen."""
+    for node in nodes:
+        if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) == onnx.TensorProto.FLOAT:
+            node.set_attr("handles_nan", True)
+    return nodes
 
 
 def _declare_shapes(model: Any, graph: Graph) -> None:
