@@ -91,7 +91,7 @@ def test_every_private_attribute_is_checked_above():
     }
     # These are only looked for: nothing breaks when one is gone.
     optional = {"_can_attempt_fused", "_lower_using_switch_merge", "_XlaMustCompile", "_noinline", "_src"}
-    optional |= {"_gradient_op_type", "_user_specified_name", "_class"}
+    optional |= {"_gradient_op_type", "_user_specified_name", "_class", "_output_shapes"}
     assert used - optional == {name for name in ATTRIBUTES if name.startswith("_")}
 
 

@@ -9,6 +9,8 @@ import tensorflow as tf
 from kseq.cells import GRUCell, LSTMCell, PeepholeLSTMCell, SimpleRNNCell, SimplifiedGRUCell
 from kseq.convert.cells import SYMMETRIC, open_reset_gate
 
+# OpenVINO ignores peepholes with no error. This makes it refuse them, at far less cost than a `Loop` has.
+_TANH_THAT_OPENVINO_LACKS = object()
 # Each with its alpha and beta, if it has them. ONNX Runtime's recurrent Softplus overflows.
 _ACTIVATIONS: dict[Any, tuple[Any, ...]] = {
     keras.activations.tanh: ("Tanh",),
@@ -17,6 +19,7 @@ _ACTIVATIONS: dict[Any, tuple[Any, ...]] = {
     keras.activations.softsign: ("Softsign",),
     keras.activations.linear: ("Affine", 1.0, 0.0),
     keras.activations.hard_sigmoid: ("HardSigmoid", 1 / 6, 0.5),
+    _TANH_THAT_OPENVINO_LACKS: ("ScaledTanh", 1.0, 1.0),
 }
 
 
@@ -35,12 +38,14 @@ def native_form(cell: Any) -> Native | None:
     with tf.init_scope(), keras.StatelessScope(initialize_variables=False):
         if step is SimpleRNNCell.step:
             return _native("RNN", cell, cell.get_gate_weights(), "a", [cell.activation])
-        if step in (LSTMCell.step, PeepholeLSTMCell.step):
+        if step is LSTMCell.step:
             activations = [cell.recurrent_activation, cell.activation, cell.activation]
+            return _native("LSTM", cell, cell.get_gate_weights(), "uofc", activations)
+        if step is PeepholeLSTMCell.step and cell.activation is keras.activations.tanh:
+            activations = [cell.recurrent_activation, cell.activation, _TANH_THAT_OPENVINO_LACKS]
             native = _native("LSTM", cell, cell.get_gate_weights(), "uofc", activations)
-            if native and step is PeepholeLSTMCell.step:
-                return native._replace(peepholes=cell.peepholes.numpy()[[0, 2, 1]].astype("float32").ravel())
-            return native
+            peepholes = cell.peepholes.numpy()[[0, 2, 1]].astype("float32").ravel()
+            return native._replace(peepholes=peepholes) if native else None
         if step in (GRUCell.step, SimplifiedGRUCell.step) and cell.recurrent_activation in SYMMETRIC:
             # ONNX's update gate weighs the old state, as Keras's does.
             weights = {key: -w if key.endswith("_u") else w for key, w in cell.get_gate_weights().items()}

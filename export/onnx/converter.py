@@ -1,7 +1,7 @@
 """From a traced graph to an ONNX file in float, by way of tf2onnx."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -9,12 +9,16 @@ import tensorflow as tf
 
 from kseq.export.errors import ExportError
 from kseq.export.onnx import loop
+from kseq.export.onnx.graphs import guard_recurrences, nodes_of, tidy_loops
 from kseq.export.runtime.worker import isolated
 from kseq.export.trace import substitutes
 from kseq.export.trace.graph import Graph
 from kseq.export.trace.subject import Subject
+from kseq.private.tensorflow import forget_shapes, graph_nodes
 
 OPSET = 18
+# TensorFlow's optimizer regroups chains of these to broadcast less, and leaves them their old shapes.
+_REGROUPED = "Add", "AddV2", "Sub", "Mul", "RealDiv"
 
 
 def build(subject: Subject) -> bytes:
@@ -26,15 +30,6 @@ def build(subject: Subject) -> bytes:
     return isolated(_convert, graph, subject.metadata)
 
 
-def nodes_of(graph: Any) -> Iterator[Any]:
-    """Every node, those inside loops and branches too."""
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from nodes_of(attribute.g)
-
-
 def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
     from tf2onnx import optimizer, tf_loader, tfonnx  # Only the converter's process needs it.
 
@@ -43,6 +38,7 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
     substitutes.substitute(definition, substitutes.FOR_ONNX)
     with tf.Graph().as_default():
         definition = tf_loader.tf_optimize(graph.input_tensors, graph.output_tensors, definition)
+    forget_shapes(node for node in graph_nodes(definition) if node.op in _REGROUPED)
     with tf.Graph().as_default() as imported:
         tf.import_graph_def(definition, name="")
         converted = tfonnx.process_tf_graph(
@@ -63,6 +59,8 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
     if missing:
         places = ", ".join(f"{kind} (in {place})" for kind, place in missing.items())
         raise ExportError(f"ONNX has no operator for {places}. Write that layer with other operations.")
+    guard_recurrences(model.graph)
+    tidy_loops(model.graph)
     _declare_shapes(model, graph)
     model.producer_name, model.producer_version = "kseq", metadata["kseq"]
     onnx.helper.set_model_props(model, {"kseq": json.dumps(metadata)})
@@ -70,7 +68,7 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
 
 
 def _keep_selections(graph: Any, nodes: list[Any]) -> list[Any]:
-    """tf2onnx would weigh the branches by 0 and 1, and so let through a NaN or infinity that is not chosen."""
+    """tf2onnx would weigh the branches by 0 and 1, and let through a NaN or infinity that is not chosen."""
     for node in nodes:
         if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) == onnx.TensorProto.FLOAT:
             node.set_attr("handles_nan", True)

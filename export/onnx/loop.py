@@ -19,8 +19,24 @@ def run(job: Job, operands: Operands) -> Result:
     if operands.mask is not None:
         return _run_masked(native, job, operands)
     x = swap_time_and_batch(operands.x)
-    outputs, state = _operator(native, x, None, operands.state, job.reverse)
+    # ONNX Runtime's GRU ends the process on a sequence of no steps, unless it is told the lengths.
+    lengths = tf.fill(tf.shape(x)[1:2], tf.shape(x)[0]) if x.shape[0] is None and _is_shortened(x) else None
+    outputs, state = _operator(native, x, lengths, operands.state, job.reverse)
     return Result(swap_time_and_batch(outputs) if job.sequences else None, state)
+
+
+def _is_shortened(x: Tensor) -> bool:
+    """Whether `x` comes through a slice or a pooling, which may leave nothing of a short input."""
+    pending, seen = [x.op], {x.op}
+    while pending:
+        op = pending.pop()
+        if op.type.endswith(("Slice", "Pool")):
+            return True
+        # Sequences, and the lists in which loops gather them. Slices of shapes say nothing.
+        sources = {v.op for v in op.inputs if v.shape.rank not in (0, 1) or v.dtype == tf.variant} - seen
+        seen |= sources
+        pending += sources
+    return False
 
 
 def _run_masked(native: Native, job: Job, operands: Operands) -> Result:
@@ -35,16 +51,20 @@ def _run_masked(native: Native, job: Job, operands: Operands) -> Result:
     outputs, state = _operator(
         native, tf.gather(frames, tf.transpose(rows * steps + order)), lengths, operands.state
     )
-    # A row with no steps comes back as zeros, where it should keep its state.
-    state = tuple(
-        tf.where(lengths[:, None] > 0, new, old) for new, old in zip(state, operands.state, strict=True)
-    )
+
+    def after(counts: Tensor, before: Tensor) -> Tensor:
+        """Each row's outputs after so many of its steps."""
+        table = tf.reshape(tf.concat([before[None], outputs], 0), [-1, outputs.shape[2]])
+        return tf.gather(table, counts * batch + rows)
+
+    # OpenVINO's final states run on past the lengths. `guard_recurrences` sees to the LSTM's second.
+    state = tf.squeeze(after(lengths[:, None], operands.state[0]), 1), *state[1:]
     if not job.sequences:
         return Result(None, state)
     taken = tf.cumsum(valid, 1, reverse=job.reverse)
-    before = tf.zeros_like(operands.state[0]) if job.zero_masked else operands.state[0]
-    table = tf.reshape(tf.concat([before[None], outputs], 0), [-1, outputs.shape[2]])
-    return Result(tf.gather(table, (taken * valid if job.zero_masked else taken) * batch + rows), state)
+    if job.zero_masked:
+        return Result(after(taken * valid, tf.zeros_like(operands.state[0])), state)
+    return Result(after(taken, operands.state[0]), state)
 
 
 def _operator(
@@ -66,7 +86,10 @@ def _operator(
     units = native.recurrent_kernel.shape[1]
     shape = [1, x.shape[1], units]  # The first axis is for directions.
     outputs = tf.squeeze(tf.ensure_shape(outputs, [x.shape[0], *shape]), 1)
-    return outputs, tuple(tf.squeeze(tf.ensure_shape(value, shape), 0) for value in final)
+    final = [tf.squeeze(tf.ensure_shape(value, shape), 0) for value in final]
+    if lengths is not None:  # A row with no steps comes back as zeros, where it should keep its state.
+        final = [tf.where(lengths[:, None] > 0, new, old) for new, old in zip(final, state, strict=True)]
+    return outputs, tuple(final)
 
 
 def place_operator(graph: Any, node: Any, name: str, args: Any) -> None:
@@ -101,6 +124,13 @@ def _scan(step: plain.ScanStep, carry: Any, frames: Any, reverse: bool) -> tuple
     arrays = [tf.TensorArray(value.dtype, steps, element_shape=value.shape) for value in tensors_of(kept)]
     _, carried, arrays = tf.while_loop(lambda t, *_: t < steps, body, (0, tensors_of(carry), arrays))
     stacked = [tf.ensure_shape(array.stack(), [first.shape[0], *array.element_shape]) for array in arrays]
+    if first.shape[0] is None and _is_shortened(first):  # A loop that never runs forgets the batch size.
+        stacked = [
+            tf.ensure_shape(tf.reshape(value, [steps, tf.shape(first)[1], *value.shape[2:]]), value.shape)
+            if value.shape[2:].is_fully_defined()
+            else value
+            for value in stacked
+        ]
     return with_tensors(carry, carried), with_tensors(kept, stacked)
 
 

@@ -132,7 +132,7 @@ def substitute(definition: Any, formulas: Formulas) -> None:
 
 def _write_out(nodes: Any, formulas: Formulas, in_function: bool) -> dict[str, str]:
     """Each node becomes an `Identity` of its formula. Returns the new names of outputs within a function."""
-    moved = {}
+    moved: dict[str, str] = {}
     for node in [node for node in nodes if node.op in formulas]:
         dtype = tf.as_dtype(node.attr["T"].type)
         if not dtype.is_floating:

@@ -153,6 +153,12 @@ def drop_runtime_hints(nodes_and_functions: Iterable[Any]) -> None:
             part.attr.pop(hint, None)
 
 
+def forget_shapes(nodes: Iterable[Any]) -> None:
+    """They are inferred again when the graph is imported."""
+    for node in nodes:
+        node.attr.pop("_output_shapes", None)
+
+
 def graph_nodes(definition: Any) -> list[Any]:
     return [
         *definition.node,

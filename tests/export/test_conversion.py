@@ -3,8 +3,10 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from export_support import both_formats, expected, exported, raw, sequential, tokens
 from keras import layers, ops
+from scipy import special
 from support import CELLS, AttendingCell, assert_close, normal, randomize
 
 import kseq
@@ -194,6 +196,102 @@ def test_operations_that_the_stock_converters_refuse(ending, tmp_path):
     )
     _, run = exported(model, tmp_path / f"m.{ending}")
     assert_close(run(normal(2, 9, 3)), expected(model, normal(2, 9, 3)))
+
+
+def softplus(x):
+    return np.logaddexp(0, x)
+
+
+# Each with its oracle, and the interval on which it is defined and fits in float32.
+FUNCTIONS = {
+    "softplus": (ops.softplus, softplus, -1e4, 1e4),
+    "softplus_of_tensorflow": (tf.nn.softplus, softplus, -1e4, 1e4),
+    "log_sigmoid": (ops.log_sigmoid, special.log_expit, -1e4, 1e4),
+    "mish": (keras.activations.mish, lambda x: x * np.tanh(softplus(x)), -1e4, 1e4),
+    "celu": (ops.celu, lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)), -1e4, 1e4),
+    "log1p": (ops.log1p, np.log1p, -0.9999, 1e30),
+    "expm1": (ops.expm1, np.expm1, -1e4, 88),
+    "sinh": (ops.sinh, np.sinh, -88, 88),
+    "cosh": (ops.cosh, np.cosh, -88, 88),
+    "tan": (ops.tan, np.tan, -1.5, 1.5),
+    "arcsinh": (ops.arcsinh, np.arcsinh, -1e30, 1e30),
+    "arccosh": (ops.arccosh, np.arccosh, 1.001, 1e30),
+    "arctanh": (ops.arctanh, np.arctanh, -0.9999, 0.9999),
+    "arctan": (ops.arctan, np.arctan, -1e30, 1e30),
+}
+
+
+@both_formats
+def test_functions_keep_their_digits_at_any_size(ending, tmp_path):
+    inputs = {name: keras.Input((None,), name=name) for name in FUNCTIONS}
+    outputs = {f"of_{name}": layers.Lambda(f)(inputs[name]) for name, (f, *_) in FUNCTIONS.items()}
+    sizes = np.r_[0, np.geomspace(1e-6, 1e4, 2000), 1e30]
+    x = {name: np.clip([sizes, -sizes], *ends).astype("float32") for name, (_, _, *ends) in FUNCTIONS.items()}
+    examples = {name: value[:, 800:1100] for name, value in x.items()}
+    report, _ = exported(keras.Model(inputs, outputs), tmp_path / f"m.{ending}", example_inputs=examples)
+    found = raw(report.path)(x)
+    for name, (_, oracle, *_) in FUNCTIONS.items():
+        np.testing.assert_allclose(
+            found[f"of_{name}"], oracle(x[name].astype("float64")), 2e-5, 1e-30, err_msg=name
+        )
+
+
+@both_formats
+@both_libraries
+def test_softplus_in_a_cell_does_not_overflow(library, ending, tmp_path):
+    model = sequential((None, 1), library.SimpleRNN(1, "softplus", use_bias=False, return_sequences=True))
+    model.set_weights([np.full(weight.shape, 0.5) for weight in model.weights])
+    _, run = exported(model, tmp_path / f"m.{ending}")
+    x, state, want = np.tile([200.0, 1e4, -2e4, -60, 0, 3], 4), 0, []
+    for value in x:
+        want.append(state := softplus((value + state) / 2))
+    np.testing.assert_allclose(run(x.reshape(1, -1, 1)).ravel(), want, 2e-5, 1e-30)
+
+
+@pytest.mark.parametrize("target", [None, "micro"])
+def test_softplus_of_wide_inputs_fits_in_integers(target, tmp_path):
+    frames = keras.Input((None, 3))
+    model = keras.Model(frames, [ops.softplus(frames), kseq.GRU(1)(frames * 0.01)])
+    x = np.random.default_rng(0).uniform(-40, 40, (8, 30, 3)).astype("float32")
+    options = {"streaming": True, "quantize": "int8", "calibration": x, "target": target}
+    _, run = exported(model, tmp_path / "m.tflite", **options)
+    np.testing.assert_allclose(run(x)[0], softplus(x), atol=0.7)  # Two steps of the input's grid
+
+
+@both_formats
+def test_the_branch_that_is_not_chosen_may_be_nan_or_infinite(ending, tmp_path):
+    model = sequential((None, 3), layers.Lambda(lambda x: ops.where(x > 0, ops.log(x), x)))
+    _, run = exported(model, tmp_path / f"m.{ending}")
+    assert_close(run(np.array([[[-2.0, 0, np.e]]])), np.array([[[-2.0, 0, 1]]]))
+
+
+class Rescaled(kseq.Cell):
+    gates = ("a",)
+
+    def step(self, gate, state):
+        value = gate("a", state[0], ops.tanh)
+        return (value * ops.mean(value, -1, keepdims=True) * 0.5 * ops.max(value, -1, keepdims=True),)
+
+
+def test_a_cell_may_chain_products_of_unlike_shapes(tmp_path):
+    model = sequential((None, 3), kseq.RNN(Rescaled(4)))
+    _, run = exported(model, tmp_path / "m.onnx")
+    assert_close(run(normal(2, 9, 3)), expected(model, normal(2, 9, 3)))
+
+
+@both_formats
+def test_a_front_end_may_leave_any_number_of_steps_or_none(ending, tmp_path):
+    x = keras.Input((None, 3))
+    changes = layers.Lambda(lambda x: x[:, 1::2] - x[:, :-1:2])(x)
+    outputs = [
+        kseq.GRU(2, trainable_state=True)(changes),
+        kseq.Bidirectional(kseq.LSTM(2))(layers.Masking()(changes)),
+        kseq.Stacked([kseq.RNN(kseq.MinGRUCell(2), return_sequences=True), kseq.GRU(2)])(changes),
+    ]
+    model = randomize(keras.Model(x, outputs))
+    _, run = exported(model, tmp_path / f"m.{ending}")
+    for steps in 1, 2, 41:
+        assert_close(run(normal(2, steps, 3)), expected(model, normal(2, steps, 3)), name=f"{steps} steps")
 
 
 def test_a_sequential_without_an_input_is_not_tied_to_its_first_batch(tmp_path):
