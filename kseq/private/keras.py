@@ -43,6 +43,11 @@ def built_shape(layer: Any) -> Any:
     return next(iter((layer._build_shapes_dict or {}).values()), None)
 
 
+def seeds_of(layer: Any) -> list[Any]:
+    """The variables that move on when the layer itself draws a random number."""
+    return [generator.state for generator in layer._seed_generators]
+
+
 def own_variable_count(layer: Any) -> int:
     return len(layer._trainable_variables) + len(layer._non_trainable_variables)
 
@@ -102,6 +107,11 @@ def run_functional(model: Any, inputs: Any, call: Callable[..., Any]) -> Any:
 
 def is_optional(symbolic_input: Any) -> bool:
     return getattr(symbolic_input._keras_history.operation, "optional", False)
+
+
+def saved_name(symbolic_input: Any) -> str:
+    """The name that an input has once its model is saved and loaded."""
+    return symbolic_input._keras_history.operation.name
 
 
 def calls_after(symbolic: Any) -> list[tuple[Any, list[Any], list[Any]]]:

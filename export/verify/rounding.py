@@ -1,0 +1,77 @@
+"""The measure of a float file, which may differ from its model by rounding alone.
+
+A chaotic network doubles a rounding error every few steps, in a right file too. So where a run is off, what
+is judged is the outputs that do not move when the model's own weights change by a rounding error.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kseq.base.ports import Arrays, magnitude, relative_errors
+from kseq.export.errors import ExportError
+from kseq.export.trace.subject import Subject
+from kseq.export.verify.feeding import Case
+
+TOLERANCE = 1e-4
+_NOISE = 1e-6
+_VARIATIONS = 100  # So at the default tolerance, no channel is off by more than 1% of its own range.
+_WILD = 4.0  # Two orbits of one chaotic network are never so far apart.
+
+
+class Rounding:
+    """Errors are relative to the largest value that an output has on the usual inputs, or in its own run."""
+
+    def __init__(self, subject: Subject, usual: Sequence[Case], tolerance: float) -> None:
+        self._subject, self._steady = subject, max(tolerance, TOLERANCE) / 4
+        for name in usual[0].expected:
+            if all(np.isnan(case.expected[name]).all() for case in usual):
+                raise ExportError(
+                    f"The output {name!r} of {subject.model.name!r} is NaN on the inputs that were to verify "
+                    "it. Pass `example_inputs` on which it is not."
+                )
+        self._usual = usual
+
+    def error(self, case: Case, actual: Arrays) -> float:
+        return max(float(self._errors(case, name, actual[name]).max(initial=0)) for name in case.expected)
+
+    def determined_error(self, case: Case, actual: Arrays) -> float | None:
+        """The error of the outputs that rounding does not move, or None if it moves them all."""
+        disturbed = [self._subject.reference(case.inputs, _NOISE) for _ in range(3)]
+        errors = []
+        for name, wanted in case.expected.items():
+            found = self._errors(case, name, actual[name])
+            if wanted.shape != actual[name].shape:
+                return np.inf
+            if not wanted.size:
+                continue
+            moved = np.max([self._errors(case, name, other[name]) for other in disturbed], axis=0)
+            # Once a row's state has parted, a later step that agrees does so by chance.
+            shape = (
+                wanted.shape[:2] if wanted.ndim > 2 else wanted.shape[:1] + (1,) * (2 - min(wanted.ndim, 1))
+            )
+            broken = ~(wanted < np.inf).reshape(*shape, -1).all(-1)
+            moved, found = (x.reshape(*shape, -1).max(-1) for x in (moved, found))
+            moved = np.maximum.accumulate(np.where(broken, np.inf, moved), axis=1)
+            judged = (moved <= self._steady) | (found > np.maximum(_WILD, 10 * moved))
+            errors += [float(found[judged].max())] if judged.any() else []
+        return max(errors, default=None)
+
+    def _errors(self, case: Case, name: str, actual: np.ndarray) -> np.ndarray:
+        samples = [each.expected[name] for each in (*self._usual, case)]
+        return relative_errors(case.expected[name], actual, _scales(samples))
+
+
+def _scales(samples: Sequence[np.ndarray]) -> np.ndarray:
+    """The largest value, but less for a channel whose own variation would be lost beside that."""
+    largest = np.array(max(map(magnitude, samples)))
+    if largest <= 1 or len({x.shape[-1:] for x in samples}) > 1 or samples[0].ndim < 2:
+        return largest
+    columns = [
+        np.nan_to_num(x.reshape(-1, x.shape[-1]).astype("float32", copy=False)) for x in samples if x.size
+    ]
+    low, high = np.min([x.min(0) for x in columns], 0), np.max([x.max(0) for x in columns], 0)
+    spans = np.maximum(high.astype(float) - low, np.maximum(1e-3 * np.abs(high), 1e-6 * largest))
+    return np.where(
+        low == 0, largest, np.minimum(largest, _VARIATIONS * spans)
+    )  # A rectifier may hardly move.
