@@ -35,8 +35,9 @@ def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
         if node.op == "EnsureShape":  # It has done its work, and TFLite has no such operator.
             node.op = "Identity"
             del node.attr["shape"]
-    for nodes in definition.node, *(function.node_def for function in definition.library.function):
-        _without_products_with_zero(nodes)
+    _without_products_with_zero(definition.node)
+    for function in definition.library.function:
+        substitutes.rename_outputs(function, _without_products_with_zero(function.node_def))
     inputs = [
         tf.TensorSpec(port.shape, port.dtype, name.removesuffix(":0"))
         for port, name in zip(graph.inputs, graph.input_tensors, strict=True)
@@ -63,8 +64,12 @@ def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
     return flatbuffer.write(model)
 
 
-def _without_products_with_zero(nodes: Sequence[Any]) -> None:
-    """The converter folds `0 * x` to a constant, which is empty if a size of `x` is free."""
+def _without_products_with_zero(nodes: Sequence[Any]) -> dict[str, str]:
+    """The converter folds `0 * x` to a constant, which is empty if a size of `x` is free.
+
+    Returns the new names of outputs within a function.
+    """
+    moved = {}
     scalars = (
         node for node in nodes if node.op == "Const" and not node.attr["value"].tensor.tensor_shape.dim
     )
@@ -72,6 +77,8 @@ def _without_products_with_zero(nodes: Sequence[Any]) -> None:
     for node in (node for node in nodes if node.op == "Mul"):
         if len(others := [name for name in node.input if name.partition(":")[0] not in zeros]) == 1:
             node.op, node.input[:] = "ZerosLike", others
+            moved[f"{node.name}:z:0"] = f"{node.name}:y:0"
+    return moved
 
 
 def _explained(message: str) -> ExportError:

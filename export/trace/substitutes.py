@@ -134,10 +134,14 @@ def substitute(definition: Any, formulas: Formulas) -> None:
     """Writes out each of these operations in a GraphDef, inside its loops and branches too."""
     _write_out(definition.node, formulas, in_function=False)
     for function in definition.library.function:
-        moved = _write_out(function.node_def, formulas, in_function=True)
-        for node in function.node_def:
-            node.input[:] = [moved.get(name, name) for name in node.input]
-        function.ret.update({key: moved.get(name, name) for key, name in function.ret.items()})
+        rename_outputs(function, _write_out(function.node_def, formulas, in_function=True))
+
+
+def rename_outputs(function: Any, moved: Mapping[str, str]) -> None:
+    """Within a function, the name of a node's output depends on its operation."""
+    for node in function.node_def:
+        node.input[:] = [moved.get(name, name) for name in node.input]
+    function.ret.update({key: moved.get(name, name) for key, name in function.ret.items()})
 
 
 def _write_out(nodes: Any, formulas: Formulas, in_function: bool) -> dict[str, str]:
