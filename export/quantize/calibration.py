@@ -62,6 +62,11 @@ class Calibration:
         total = np.cumsum(np.minimum(self.lengths[self.order], longest or math.inf))
         return self.order[: max(fewest, int(np.searchsorted(total, frames, "right")))]
 
+    def calls(self, batch: Arrays) -> int:
+        """How often a file of one row is called for the batch."""
+        subject = self._subject
+        return rows(batch) * (steps(subject, batch) // (subject.length or 1) if subject.streaming else 1)
+
     def stream(self, start: int = 0) -> Arrays | None:
         """The sequences end to end, where the file can take that."""
         subject = self._subject

@@ -62,7 +62,7 @@ class Quantizer:
 
     def __call__(self, plan: Plan, floats: set[Operator]) -> Network:
         network, states = self._network, states_of(self._network)
-        self._ranges = ranges = Ranges(network, self._observed.intervals, floats)
+        self._ranges = ranges = Ranges(network, self._observed, floats)
         self._operators, self._versions, self.origins = [], {}, {}
         in_float = {tensor for op in floats for tensor in op.outputs}
         for name, tensor in network.inputs.items():

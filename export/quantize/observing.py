@@ -40,10 +40,12 @@ class Observations(NamedTuple):
 
     Attributes:
         intervals: The least and the greatest value of each float tensor that is computed or given.
+        counts: How many values of each were seen.
         grams: For the weights of each FULLY_CONNECTED, the sum of xxᵀ over some inputs x, and their count.
     """
 
     intervals: dict[Value, tuple[float, float]]
+    counts: dict[Value, int]
     grams: dict[Value, Gram]
     runaway: Runaway | None
 
@@ -52,8 +54,10 @@ def observe(network: Network, data: Calibration) -> Observations:
     tensors = _varying(network)
     grams: dict[int, Gram] = {}
     peaks = np.zeros((2, len(tensors)))  # How far each goes below zero, and above
+    calls = 0
     for piece in itertools.chain(data.pieces(), [[*filter(None, [data.quiet()])]]):
         found, some = isolated(_observe, network, piece, not grams)
+        calls += sum(map(data.calls, piece))
         peaks, grams = np.maximum(peaks, found), grams or some
     runaway = None
     if states_of(network) and (stream := data.stream()) and (steady := data.steady()):
@@ -65,6 +69,7 @@ def observe(network: Network, data: Calibration) -> Observations:
         )
     return Observations(
         {tensor: (-float(low), float(high)) for tensor, (low, high) in zip(tensors, peaks.T, strict=True)},
+        {tensor: calls * math.prod(tensor.shape) for tensor in tensors},
         {network.operators[index].inputs[1]: gram for index, gram in grams.items()},
         runaway,
     )

@@ -1,15 +1,16 @@
 """The grid of each tensor of a network, from the values that it was seen to take."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Container, Mapping
+import math
+from collections import Counter, defaultdict
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
 from kseq.export.network.ir import Grid, Network, Operator, Value
 from kseq.export.network.lowering import COMPARISONS, MOVERS
-from kseq.export.quantize.observing import states_of
+from kseq.export.quantize.observing import Observations, states_of
 
 PRODUCTS = {"FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D"}
 BOUNDED = {"LOGISTIC": (0.0, 1.0), "SOFTMAX": (0.0, 1.0), "TANH": (-1.0, 1.0)}
@@ -18,18 +19,18 @@ BOUNDED = {"LOGISTIC": (0.0, 1.0), "SOFTMAX": (0.0, 1.0), "TANH": (-1.0, 1.0)}
 _SATURATES = {"LOGISTIC": {8: 6.3, 16: 11.1}, "TANH": {8: 3.2, 16: 5.9}}
 # Room for values that calibration did not meet. Sixteen bits can spare much more.
 _HEADROOM = {8: 1.1, 16: 2.0}
+_ENOUGH_VALUES = 30_000
 _STEP_DEPTH = 6  # How far back two tensors' histories must agree to be one tensor at two steps.
 
 
 class Ranges:
     """The interval of each float tensor. Tensors that must share a scale, or a role in time, share one.
 
-    `seen` has each tensor's own interval. The `floats` are operators that stay in float, and so tie nothing.
+    The `floats` are operators that stay in float, and so tie nothing.
     """
 
-    def __init__(
-        self, network: Network, seen: Mapping[Value, tuple[float, float]], floats: Container[Operator]
-    ) -> None:
+    def __init__(self, network: Network, observed: Observations, floats: Container[Operator]) -> None:
+        seen = observed.intervals
         clips = _clips(network)
         self._own, self._groups = seen, _group(network, clips, floats)
         self._stateful = {self._groups[network.inputs[name]] for name in states_of(network)}
@@ -44,7 +45,9 @@ class Ranges:
         for tensor in filter(self._groups.get, network.outputs.values()):
             self._readers[self._groups[tensor]].add("output")
         self._intervals: dict[Value, tuple[float, float]] = {}
+        self._counts: Counter[Value] = Counter()
         for tensor, (least, most) in seen.items():
+            self._counts[self._groups[tensor]] += observed.counts[tensor]
             low, high = self._intervals.get(self._groups[tensor], (0.0, 0.0))
             self._intervals[self._groups[tensor]] = min(low, least), max(high, most)
 
@@ -58,7 +61,12 @@ class Ranges:
     def own_grid(self, tensor: Value, bits: int = 8) -> Grid:
         """For a result with few bits, which would lose most of them to a wider group."""
         low, high = self._own[tensor]
-        return grid_for(low * _HEADROOM[bits], high * _HEADROOM[bits], bits)
+        return grid_for(low * self._room(tensor, bits), high * self._room(tensor, bits), bits)
+
+    def _room(self, tensor: Value, bits: int) -> float:
+        """The largest of n normal values grows as sqrt(log n), so a few values understate the range."""
+        count = max(self._counts[self._groups[tensor]], 16)
+        return max(_HEADROOM[bits], math.sqrt(math.log(_ENOUGH_VALUES) / math.log(count)))
 
     def port_grid(self, tensor: Value, bits: int) -> Grid:
         own, shared = self.own_grid(tensor, bits), self.grid(tensor, bits)
@@ -70,7 +78,7 @@ class Ranges:
         group = self._groups[tensor]
         (low, high), readers = self._intervals[group], self._readers[group]
         floor, ceiling = self._bounds.get(group, (np.inf, -np.inf))
-        room = _HEADROOM[bits]
+        room = self._room(tensor, bits)
         # Where the model itself bounds a tensor, and calibration comes near the bounds, they are the range.
         bounded = floor <= low and high <= ceiling and ceiling - floor <= 8 * (high - low)
         low, high = (floor, ceiling) if bounded else (low * room, high * room)

@@ -46,6 +46,18 @@ class Reference:
         values = [self._disturbed(weight, noise) for weight in self._model.weights]
         return self._in_groups(inputs, lambda arrays: name_outputs(self._runner(arrays)(arrays, values)))
 
+    def unless_too_short(self, inputs: Arrays) -> Arrays:
+        """Raises if a front end leaves a sequence with no steps, which each runtime treats in its own way."""
+        with watching(self._model) as calls:
+            outputs = self(inputs)
+        for name, tensor in layer_outputs(calls).items():
+            if len(tensor.shape) > 2 and tensor.shape[1] == 0:
+                raise ExportError(
+                    f"The layer {name.rpartition('#')[0]!r} leaves no steps of the inputs that were to verify "
+                    "the model. Pass `example_inputs` that are long enough."
+                )
+        return outputs
+
     def by_layer(self, inputs: Arrays) -> Arrays:
         """What each layer gives, in the order in which they end."""
 

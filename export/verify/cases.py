@@ -13,6 +13,7 @@ from kseq.export.trace.subject import Subject
 from kseq.export.verify.feeding import MIXED, Case
 
 _SIZES = (5, 7), (1, 1), (2, 37), (1, 300)  # Batch and length.
+_LONGER = (3, 1201), (1, 4800), (2, 20_001)  # For a model that takes no short sequence
 # Examples say what is usual, so less is asked of a model that comes with them.
 _SCALES, _SCALES_OF_EXAMPLES = (0.01, 10, 100), (0.05, 4)
 _MOST_VALUES = 20_000_000  # In the inputs and outputs of one run.
@@ -34,7 +35,10 @@ def usual_draws(subject: Subject) -> Iterator[Case]:
     """Inputs of several sizes. A size that the model refuses is left out."""
     values_per_step, failure = 0.0, None
     brief = subject.reference.unrolls or (subject.length and not subject.streaming)
-    for batch, length in _SIZES[:-1] if brief else _SIZES:
+    sizes, count = _SIZES[:-1] if brief else _SIZES, 0
+    for batch, length in (*sizes, *([] if subject.length else _LONGER)):
+        if count > 1 and (batch, length) in _LONGER:
+            break
         length = min(length, max(8, int(_MOST_VALUES / batch / (values_per_step or 1))))
         try:
             case = drawn(subject, batch, length, chunks=(1,) if batch == 2 else MIXED)
@@ -44,6 +48,7 @@ def usual_draws(subject: Subject) -> Iterator[Case]:
         if all(value.size for value in case.expected.values()):
             size = sum(value.size for value in (*case.inputs.values(), *case.expected.values()))
             values_per_step = size / rows(case.inputs) / steps(subject, case.inputs)
+            count += 1
             yield case
     if not values_per_step:
         raise failure or ExportError(
@@ -63,7 +68,7 @@ def drawn(subject: Subject, batch: int, length: int, scale: float = 1, chunks: S
     inputs = subject.draw(subject.batch or batch, length, scale)
     label = "`example_inputs`, cut and repeated" if subject.examples else "random inputs"
     label += f" at {scale:g} times their usual size" if scale != 1 else ""
-    return Case(inputs, subject.reference(inputs), label, chunks)
+    return Case(inputs, subject.reference.unless_too_short(inputs), label, chunks)
 
 
 def answered(subject: Subject, batches: Sequence[Arrays], label: str) -> list[Case]:

@@ -49,16 +49,18 @@ def choose(search: Search, verifier: Verifier, thrifty: bool) -> TriedFile:
 
 
 def _cheapest(trials: list[TriedFile], verifier: Verifier) -> TriedFile:
+    def finished(trial: TriedFile) -> TriedFile:
+        return trial._replace(verdict=verifier.on_a_stream(trial.candidate, trial.verdict))
+
+    if _least(trials) > verifier.tolerance:
+        trials = list(map(finished, trials))
     best = min(trials, key=lambda trial: (not trial.verdict.is_final, trial.verdict.error))
-    if not best.verdict.error <= verifier.tolerance:
-        best = min(trials, key=lambda trial: trial.verdict.error)
     limit = min(math.hypot(best.verdict.error, _AFFORDABLE), verifier.tolerance)
     drift = math.hypot(min(_drift(best.verdict), _SENSITIVE), _AFFORDABLE)
-    for trial in (trial for trial in trials if trial.verdict.error <= limit):
-        trial = trial._replace(verdict=verifier.on_a_stream(trial.candidate, trial.verdict))
+    for trial in (finished(trial) for trial in trials if trial.verdict.error <= limit):
         if trial.verdict.error <= limit and _drift(trial.verdict) <= drift:
             return trial
-    return best._replace(verdict=verifier.on_a_stream(best.candidate, best.verdict))
+    return best
 
 
 def _least(trials: Sequence[TriedFile]) -> float:

@@ -204,3 +204,14 @@ def test_products_with_zero_at_a_free_size(tmp_path):
     assert_close(
         exported(model, tmp_path / "m.tflite")[1](normal(2, 20, 3)), expected(model, normal(2, 20, 3))
     )
+
+
+@both_formats
+@pytest.mark.parametrize(
+    "make",
+    [lambda: layers.AveragePooling1D(4), lambda: layers.Conv1D(3, 400, 160), lambda: layers.Cropping1D(3)],
+    ids=["pooling", "framing", "cropping"],
+)
+def test_a_front_end_that_shortens_the_sequence(make, ending, tmp_path):
+    model, x = sequential((None, 1), make(), kseq.Bidirectional(kseq.GRU(3))), normal(2, 999, 1)
+    assert_close(exported(model, tmp_path / f"m.{ending}")[1](x), expected(model, x))
