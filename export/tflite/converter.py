@@ -11,6 +11,7 @@ from kseq.export.errors import ExportError, ToolFailure
 from kseq.export.network import flatbuffer
 from kseq.export.runtime.worker import isolated
 from kseq.export.tflite import loop
+from kseq.export.trace import substitutes
 from kseq.export.trace.graph import Graph
 from kseq.export.trace.subject import Subject
 from kseq.private.tensorflow import ConverterError, convert_graphdef, graph_nodes
@@ -29,6 +30,7 @@ def convert(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
 
 def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
     definition = graph.definition
+    substitutes.substitute(definition, substitutes.FOR_TFLITE)
     for node in graph_nodes(definition):
         if node.op == "EnsureShape":  # It has done its work, and TFLite has no such operator.
             node.op = "Identity"
