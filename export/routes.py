@@ -24,6 +24,7 @@ from kseq.export.tflite import loop
 from kseq.export.trace.graph import Graph
 from kseq.export.trace.subject import Build, Subject
 from kseq.export.verify.feeding import Opener
+from kseq.export.verify.verifier import TOLERANCES
 
 MOST_UNROLLED_STEPS = 1024  # Over all layers and directions.
 # TensorFlow's names for TFLite's operators, where they differ by more than case.
@@ -40,7 +41,9 @@ def to_onnx(options: Options) -> ExportRoute:
     route = ExportRoute(on_tensorflow(onnx_converter.build))
     if not options.quantize:
         return route
-    return route._replace(search=lambda content, _: SmallWeights(content, with_int8_weights))
+    return route._replace(
+        search=lambda content, _: SmallWeights(content, with_int8_weights, _may_spare(options))
+    )
 
 
 def to_tflite(options: Options) -> ExportRoute:
@@ -53,13 +56,18 @@ def to_tflite(options: Options) -> ExportRoute:
         return route._replace(search=lambda content, _: AsItIs(versions.declared(content)))
     if mode not in INTEGER_MODES:
         shrink = functools.partial(with_small_weights, mode)
-        return route._replace(search=lambda content, _: SmallWeights(content, shrink))
+        return route._replace(search=lambda content, _: SmallWeights(content, shrink, _may_spare(options)))
 
     def integers(content: bytes, data: Calibration | None) -> Search:
         assert data and mode
-        return Integers(ir.read(content), data, mode, micro)
+        return Integers(ir.read(content), data, mode, micro, _may_spare(options))
 
     return route._replace(search=integers)
+
+
+def _may_spare(options: Options) -> bool:
+    """A small model would meet any tolerance with all its weights in float, which is not what was asked."""
+    return options.tolerance is None or options.tolerance >= TOLERANCES[options.quantize]
 
 
 def _without_loops(subject: Subject) -> bytes:

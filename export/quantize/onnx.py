@@ -1,6 +1,7 @@
 """Stores a float ONNX file's weights in 8 bits."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,15 @@ from onnx import helper, numpy_helper
 from kseq.export.onnx.graphs import bodies_of, nodes_of, sort_nodes
 from kseq.export.quantize import rounding
 
-_SMALLEST = 32
 
-
-def with_int8_weights(content: bytes, spare_narrow: bool) -> bytes:
+def with_int8_weights(content: bytes, sparing: bool) -> bytes:
     """ONNX Runtime multiplies in int8 for LSTM and MatMul. It has no such GRU, RNN or fast convolution."""
     from onnxruntime.quantization import quantize_dynamic  # Only the converter's process needs it.
 
     model = onnx.load_from_string(content)
     shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    narrowest = rounding.narrowest(shapes.values()) if spare_narrow else 0
-    spared = {
-        name for name, shape in shapes.items() if 0 < rounding.width(shape) < narrowest and len(shape) > 1
-    }
+    is_worth = rounding.worth_rounding(shapes.values(), sparing)
+    spared = {name for name, shape in shapes.items() if sparing and len(shape) > 1 and not is_worth(shape)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
         quantize_dynamic(
@@ -38,7 +35,7 @@ def with_int8_weights(content: bytes, spare_narrow: bool) -> bytes:
             extra_options={"EnableSubgraph": True},
         )
         model = onnx.load(path)
-    _shrink_the_rest(model.graph, narrowest)
+    _shrink_the_rest(model.graph, is_worth)
     sort_nodes(model.graph)  # The quantizer's order overlooks what loops read from outside.
     return model.SerializeToString()
 
@@ -50,7 +47,7 @@ def _lookups_in_tied_tables(graph: Any) -> list[str]:
     return [node.name for node in nodes if node.op_type == "Gather" and node.input[0] in shared]
 
 
-def _shrink_the_rest(graph: Any, narrowest: int) -> None:
+def _shrink_the_rest(graph: Any, is_worth: Callable[[Any], bool]) -> None:
     """The runtime widens these once, on loading: they are a quarter the size, and as fast as float.
 
     That is done outside any loop. Inside one, OpenVINO fuses it into a product of the wrong shape.
@@ -59,8 +56,7 @@ def _shrink_the_rest(graph: Any, narrowest: int) -> None:
     for owner in graph, *bodies_of(nodes_of(graph)):
         for index, tensor in reversed(list(enumerate(owner.initializer))):
             weights = numpy_helper.to_array(tensor)
-            is_matrix = weights.size >= _SMALLEST and rounding.width(weights.shape) >= max(narrowest, 2)
-            if weights.dtype == "float32" and is_matrix:
+            if weights.dtype == "float32" and is_worth(weights.shape):
                 taken[tensor.name] = weights
                 del owner.initializer[index]
     for name, weights in taken.items():

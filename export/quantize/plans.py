@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kseq.export.network.ir import Network, Operator, Value
+from kseq.export.quantize import rounding
 from kseq.export.quantize.observing import states_of
 from kseq.export.quantize.ranges import PRODUCTS
 
@@ -19,6 +20,7 @@ class Plan(NamedTuple):
     rest: int  # 32 is float.
     front: int = INTEGER
     back: int = INTEGER
+    sparing: bool = False  # Whether narrow and small weights stay in float
 
 
 _IN_FLOAT = [
@@ -29,6 +31,7 @@ _IN_FLOAT = [
     ),
     Plan(16, 16, 32, UP_TO_WEIGHTS, UP_TO_WEIGHTS),
     Plan(16, 16, 32, WITH_WEIGHTS, WITH_WEIGHTS),
+    Plan(16, 16, 32, UP_TO_WEIGHTS, UP_TO_WEIGHTS, sparing=True),
 ]
 # Those that give the file that was asked for, and then the repairs.
 PLANS = {
@@ -49,6 +52,12 @@ def in_float(network: Network, plan: Plan) -> set[Operator]:
     for end, depth in (front, max(plan.front, tests_padding(network))), (back, plan.back):
         if depth:
             chosen |= end.difference(weighted if depth == UP_TO_WEIGHTS else lookups)
+    if plan.sparing:
+        shapes = {
+            op: next(x.shape for x in op.inputs if x.is_float and x.data is not None) for op in weighted
+        }
+        is_worth = rounding.worth_rounding(shapes.values(), sparing=True)
+        chosen |= {op for op, shape in shapes.items() if not is_worth(shape)}
     return chosen
 
 

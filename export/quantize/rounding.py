@@ -1,6 +1,7 @@
 """Rounds weights to 8 bits."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from kseq.export.network.ir import Grid, Value, constant
 
 _BLOCK = 64
+_FEWEST, _FEWEST_IF_SPARING = 32, 1024  # Fewer than 32 save less than the extra tensor costs.
 
 
 def quantized(weights: np.ndarray, axis: int | None, gram: tuple[np.ndarray, int] | None = None) -> Value:
@@ -26,14 +28,16 @@ def one_scale_error(weights: np.ndarray) -> float:
     return float(rounding / max(np.quantile(np.sqrt(np.mean(weights**2, axis=1)), 0.25), 1e-20))
 
 
-def width(shape: Any) -> int:
+def worth_rounding(shapes: Iterable[Any], sparing: bool) -> Callable[[Any], bool]:
+    """Says which matrices among `shapes` to round. Narrow and small ones save little, and may cost much."""
+    narrowest = max(map(_width, shapes), default=0) // 2 + 1 if sparing else 2
+    fewest = _FEWEST_IF_SPARING if sparing else _FEWEST
+    return lambda shape: _width(shape) >= narrowest and math.prod(shape) >= fewest
+
+
+def _width(shape: Any) -> int:
     """The shorter side of a matrix, or of the one that a kernel of more axes amounts to."""
-    return 0 if shape is None or len(shape) < 2 else int(min(max(shape), np.prod(shape) // max(*shape, 1)))
-
-
-def narrowest(shapes: Iterable[Any]) -> int:
-    """The `width` below which weights are too few to be worth their rounding: half the widest's."""
-    return max(map(width, shapes), default=0) // 2 + 1
+    return 0 if shape is None or len(shape) < 2 else min(max(shape), math.prod(shape) // max(*shape, 1))
 
 
 def _rounded_with_feedback(steps: np.ndarray, gram: np.ndarray, count: int) -> np.ndarray:

@@ -15,6 +15,8 @@ from kseq.export.quantize.plans import UP_TO_WEIGHTS, WITH_WEIGHTS, Plan
 from kseq.export.quantize.ranges import PRODUCTS
 from kseq.export.runtime.worker import isolated
 
+_SPARING = "narrow and small weights in float"
+
 
 class Candidate(NamedTuple):
     content: bytes
@@ -43,16 +45,16 @@ class AsItIs:
 
 
 class SmallWeights:
-    """`shrink(content, spare_narrow)` stores the weights in fewer bits."""
+    """`shrink(content, sparing)` stores the weights in fewer bits."""
 
     asked: Sequence[bool] = (False,)
-    repairs: Sequence[bool] = (True,)
+    repairs: Sequence[bool]
 
-    def __init__(self, content: bytes, shrink: Callable[[bytes, bool], bytes]) -> None:
-        self._content, self._shrink = content, shrink
+    def __init__(self, content: bytes, shrink: Callable[[bytes, bool], bytes], may_spare: bool) -> None:
+        self._content, self._shrink, self.repairs = content, shrink, [True] * may_spare
 
     def candidate(self, recipe: bool) -> Candidate:
-        repairs = ["narrow weights, such as those of the inputs and outputs, in float"] if recipe else []
+        repairs = [_SPARING] if recipe else []
         return Candidate(isolated(self._shrink, self._content, recipe), {"repairs": repairs})
 
 
@@ -60,9 +62,10 @@ class Integers:
     asked: Sequence[Plan]
     repairs: Sequence[Plan]
 
-    def __init__(self, network: Network, data: Calibration, mode: str, micro: bool) -> None:
+    def __init__(self, network: Network, data: Calibration, mode: str, micro: bool, may_spare: bool) -> None:
         self._network, self._data, self._micro = network, data, micro
-        self.asked, self.repairs = plans.PLANS[mode]
+        self.asked, repairs = plans.PLANS[mode]
+        self.repairs = [plan for plan in repairs if may_spare or not plan.sparing]
         if micro:  # On a Cortex-M, 8-bit gates cost ten times what 16-bit ones do.
             self.asked = [plan for plan in self.asked if plan.rest > 8]
             if mode == "int8":  # A softmax in 16 bits takes 2 kB of arena for its tables, and none in float.
@@ -70,10 +73,13 @@ class Integers:
         self._prepared = functools.cache(self._prepare)
 
     def candidate(self, recipe: Plan) -> Candidate | None:
-        network, quantizer = self._prepared(self._micro and recipe.front != WITH_WEIGHTS)
+        network, quantizer = self._prepared(
+            self._micro and recipe.front != WITH_WEIGHTS and not recipe.sparing
+        )
         lacking = without_kernels(network)
         floats, weighted = plans.in_float(network, recipe), set(filter(plans.has_weights, network.operators))
-        if recipe in self.repairs and weighted and weighted <= floats:
+        is_all_float = bool(weighted) and weighted <= floats
+        if is_all_float and not recipe.sparing:
             return None
         floats |= plans.with_neighbours(network, lacking)
         integer = quantizer(recipe, floats)
@@ -88,6 +94,7 @@ class Integers:
             }
             repairs.append(f"{', '.join(sorted(names))} in float, for want of integer kernels")
         bits = {"weights": 8, "products": recipe.products, "gates": recipe.rest}
+        bits = dict.fromkeys(bits, 32) if is_all_float else bits
         content = versions.declared(ir.write(substitutes.portable(integer) if self._micro else integer))
         return Candidate(content, {"bits": bits, "repairs": repairs}, quantizer.runaway())
 
@@ -115,4 +122,4 @@ class Integers:
             )
         elif plan.ports > self.asked[0].ports:
             words.append("16-bit inputs and outputs")
-        return words + ["float gates and states"] * (plan.rest == 32)
+        return words + ["float gates and states"] * (plan.rest == 32) + [_SPARING] * plan.sparing

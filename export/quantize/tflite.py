@@ -1,5 +1,6 @@
 """Stores a float TFLite file's weights in fewer bits. Its loops, inputs and outputs stay as they are."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,14 @@ from kseq.export.network.ir import Value
 from kseq.export.quantize import rounding
 from kseq.export.quantize.ranges import grid_for
 
-_SMALLEST = 32  # Fewer numbers save less than the extra tensor costs.
 _HYBRID = ("FULLY_CONNECTED", "CONV_2D")  # Those with float input and a scale for each row.
 
 
-def with_small_weights(mode: str, content: bytes, spare_narrow: bool) -> bytes:
+def with_small_weights(mode: str, content: bytes, sparing: bool) -> bytes:
     model = flatbuffer.read(content)
     names = flatbuffer.operator_names(model)
     tensors = [t for graph in model.subgraphs for t in graph.tensors if ir.tensor_data(model, t) is not None]
-    editor = _Editor(model, len(names), rounding.narrowest([t.shape for t in tensors]) if spare_narrow else 0)
+    editor = _Editor(model, len(names), rounding.worth_rounding([t.shape for t in tensors], sparing))
     for graph in model.subgraphs:
         editor.enter(graph)
         operators = []
@@ -32,8 +32,8 @@ def with_small_weights(mode: str, content: bytes, spare_narrow: bool) -> bytes:
 
 
 class _Editor:
-    def __init__(self, model: Any, code_count: int, narrowest: int) -> None:
-        self._model, self._dequantize, self._narrowest = model, code_count, narrowest
+    def __init__(self, model: Any, code_count: int, is_worth: Callable[[Any], bool]) -> None:
+        self._model, self._dequantize, self._is_worth = model, code_count, is_worth
         self._graph: Any = None
         self._added: dict[tuple[int, str], int] = {}
         self._buffers: dict[bytes, int] = {}
@@ -94,9 +94,7 @@ class _Editor:
         if index < 0 or tensor.type != schema.TensorType.FLOAT32:
             return None
         data = ir.tensor_data(self._model, tensor)
-        if data is None or data.ndim < 2 or data.size < _SMALLEST:
-            return None
-        return data if rounding.width(data.shape) >= self._narrowest else None
+        return data if data is not None and self._is_worth(data.shape) else None
 
     def _add(self, tensor: Value) -> int:
         buffer = 0

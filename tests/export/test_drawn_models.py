@@ -54,7 +54,8 @@ def drawn_model(draw, causal, source, length, sequences, units=UNITS):
     ]
     stack = [layer for layer, _ in drawn]
     if all(own for _, own in drawn) and draw.random() < 0.5:
-        stack = [kseq.Stacked(stack, residual=draw.random() < 0.7)]
+        fits = units == UNITS  # A projected cell's output has that width.
+        stack = [kseq.Stacked(stack, residual=draw.random() < 0.7 and fits)]
     state = None
     if drawn[0][1] and draw.random() < 0.3:
         inputs.append(keras.Input((2,), name="condition"))

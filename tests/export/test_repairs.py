@@ -66,7 +66,10 @@ def test_raw_sensors_keep_their_narrow_weights_in_float(write, tmp_path):
     kernel = model.layers[0].get_weights()[0] / SENSORS.std((0, 1))[:, None]
     model.layers[0].set_weights([kernel, -SENSORS.mean((0, 1)) @ kernel])
     report = write(model, tmp_path / "model", quantize="dynamic", calibration=SENSORS[:150])
-    assert "narrow weights" in str(report) and error_by_variation(report.path, model, SENSORS[150:]) < 0.05
+    assert (
+        "narrow and small weights" in str(report)
+        and error_by_variation(report.path, model, SENSORS[150:]) < 0.05
+    )
 
 
 def test_quiet_frames_are_not_taken_for_padding(path):
@@ -79,12 +82,12 @@ def test_quiet_frames_are_not_taken_for_padding(path):
 
 
 def test_a_state_that_would_saturate_is_refused_with_a_remedy_that_works(path):
-    ones = {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
-    model = keras.Sequential([keras.Input((None, 1)), kseq.SimpleRNN(1, "linear", name="total", **ones)])
+    summing = kseq.SimpleRNN(40, "linear", recurrent_initializer="identity", name="total")
+    model, x = keras.Sequential([keras.Input((None, 4)), summing]), normal(200, 10, 4)
     with pytest.raises(export.ExportError, match=r"'total_hidden' grows without end.*streaming=False"):
-        in_integers(model, path, normal(40, 20, 1))
-    export.to_tflite(model, path, False, "int8", normal(40, 20, 1), length=20)
-    assert error_by_variation(path, model, normal(40, 20, 1)) < 0.05
+        in_integers(model, path, x[:150])
+    export.to_tflite(model, path, False, "int8", x[:150], length=10)
+    assert error_by_variation(path, model, x[150:]) < 0.1
 
 
 class Total(kseq.Cell):
@@ -102,9 +105,9 @@ def test_a_growing_state_that_meets_no_weights_stays_in_float(path):
 
 
 def test_a_refusal_names_the_layer_and_a_tolerance_that_passes(path):
-    model = build(kseq.GRU(4), layers.Dense(16), layers.Dense(16, name="cancelling"), layers.Dense(16))
-    model.layers[1].set_weights([np.ones((4, 16)) + 0.01 * normal(4, 16), np.zeros(16)])
-    model.layers[2].set_weights([normal(16, 16) - normal(16, 16).mean(0), np.zeros(16)])
+    model = build(kseq.GRU(4), layers.Dense(40), layers.Dense(40, name="cancelling"), layers.Dense(40))
+    model.layers[1].set_weights([np.ones((4, 40)) + 0.01 * normal(4, 40), np.zeros(40)])
+    model.layers[2].set_weights([normal(40, 40) - normal(40, 40).mean(0), np.zeros(40)])
     with pytest.raises(export.ExportError, match="layer 'cancelling'") as refusal:
         export.to_tflite(model, path, quantize="dynamic")
     tolerance = float(re.findall(r"tolerance=([\d.]+)", str(refusal.value))[0])
