@@ -75,6 +75,7 @@ class Subject:
             self._inputs.signals,
             self._inputs.packed,
         )
+        self.placeholders = self._inputs.placeholders
         self.padding = self._inputs.blank("float32")
         self.reference = Reference(self._inputs)
         self._variables = [

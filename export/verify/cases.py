@@ -68,7 +68,14 @@ def drawn(subject: Subject, batch: int, length: int, scale: float = 1, chunks: S
     inputs = subject.draw(subject.batch or batch, length, scale)
     label = "`example_inputs`, cut and repeated" if subject.examples else "random inputs"
     label += f" at {scale:g} times their usual size" if scale != 1 else ""
-    return Case(inputs, subject.reference.unless_too_short(inputs), label, chunks)
+    expected = subject.reference.unless_too_short(inputs)
+    if not subject.examples and subject.signals and any(np.isnan(x).any() for x in expected.values()):
+        # It may take a root or a logarithm, as of a spectrum.
+        inputs |= {
+            n: np.where(inputs[n] == subject.padding, inputs[n], abs(inputs[n])) for n in subject.signals
+        }
+        expected = subject.reference(inputs)
+    return Case(inputs, expected, label, chunks)
 
 
 def answered(subject: Subject, batches: Sequence[Arrays], label: str) -> list[Case]:

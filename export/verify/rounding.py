@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from kseq.base.ports import Arrays, magnitude, relative_errors
-from kseq.export.errors import ExportError
 from kseq.export.trace.subject import Subject
 from kseq.export.verify.feeding import Case
 
@@ -24,12 +23,6 @@ class Rounding:
 
     def __init__(self, subject: Subject, usual: Sequence[Case], tolerance: float) -> None:
         self._subject, self._steady = subject, max(tolerance, TOLERANCE) / 4
-        for name in usual[0].expected:
-            if all(np.isnan(case.expected[name]).all() for case in usual):
-                raise ExportError(
-                    f"The output {name!r} of {subject.model.name!r} is NaN on the inputs that were to verify "
-                    "it. Pass `example_inputs` on which it is not."
-                )
         self._usual = usual
 
     def error(self, case: Case, actual: Arrays) -> float:

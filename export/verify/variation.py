@@ -107,7 +107,7 @@ class Variation:
         top = np.partition(values, -min(2, self._channels), -1)[..., -2:]
         lead = np.where(values >= top[..., -1:], values - top[..., :1], -np.inf)
         margins = np.concatenate([lead, values - level, level - top[..., -1:]], -1)
-        return margins > margin, margins >= 0
+        return (margins > margin) & (top[..., -1:] > -INFINITE), margins >= 0
 
     def _largest(self, wanted: np.ndarray, got: np.ndarray) -> float:
         return float(np.sqrt((self._squares(wanted, got) / np.maximum(1, self._deviations(wanted))).max()))

@@ -8,23 +8,17 @@ import numpy as np
 
 from kseq.base.ports import Arrays
 from kseq.export.errors import ExportError
-from kseq.export.quantize.calibration import STREAM_FRAMES, Calibration, batched, rows, steps
+from kseq.export.quantize.calibration import STREAM_FRAMES, Calibration, rows, steps
 from kseq.export.quantize.search import Candidate
 from kseq.export.trace.subject import Subject
-from kseq.export.verify import cases, rounding
+from kseq.export.verify import cases, rounding, sampling
 from kseq.export.verify.feeding import Case, Opener, run_file
-from kseq.export.verify.variation import WORST_SEQUENCE, Variation
+from kseq.export.verify.variation import WORST_SEQUENCE
 from kseq.streaming.hooks import MeasuresError
 
 TOLERANCES = {None: rounding.TOLERANCE, "float16": 0.02, "dynamic": 0.1, "int16x8": 0.1, "int8": 0.1}
 APART = 0.5  # The error of a frame that has little to do with the model's.
-# The frames that the model is run on, to learn how its outputs vary, and those that a file is run on.
-_SURVEYED, _CHECKED = (2000, 400_000), (1500, 20_000)
-_PRODUCTS_SURVEYED, _PRODUCTS_CHECKED = 2e10, 8e8  # Within those limits, so many multiplications decide.
-_MOST_VALUES = 8_000_000  # In the inputs and outputs that are held
-_FIRST_STEPS = 32  # The model's first run is never compiled.
 _WORST_FADED = 2.0  # Times the tolerance
-_FEWEST_VALUES = 16  # Of a channel, to tell how it varies
 
 
 class Verdict(NamedTuple):
@@ -45,7 +39,21 @@ class Verifier:
         self.tolerance = TOLERANCES[options.quantize] if options.tolerance is None else options.tolerance
         self._own_measure = subject.speaker(MeasuresError)
         self._is_quantized = bool(options.quantize) and not self._own_measure
-        self._usual, self._notable, self._hard = self._with_data(data) if data else self._with_draws()
+        if not data:
+            selection = sampling.from_draws(subject, self._is_quantized)
+        elif self._own_measure:  # A generator judges row by row, slowly.
+            selection = sampling.Selection(
+                cases.sampled(subject, data, data.order[:4].tolist(), STREAM_FRAMES, 4)
+            )
+        else:
+            selection = sampling.from_data(subject, data)
+        self._usual, self._notable, self._hard, self._variations = selection
+        for name in self._usual[0].expected:  # Where the model gives NaN there is nothing to agree with.
+            if np.mean([np.isnan(case.expected[name]).mean() for case in self._usual]) > 0.5:
+                raise ExportError(
+                    f"The output {name!r} of {subject.model.name!r} is NaN on most of {self._usual[0].label}, "
+                    "so no file can be checked. Pass `example_inputs` or `calibration` on which it is not."
+                )
 
     def __call__(self, content: bytes) -> Verdict:
         tried = [*self._usual, *self._notable, *self._hard]
@@ -93,73 +101,6 @@ class Verifier:
     def size_of(self, case: Case) -> tuple[int, int]:
         return rows(case.inputs), self._steps(case)
 
-    def _with_draws(self) -> tuple[list[Case], list[Case], list[Case]]:
-        subject = self.subject
-        usual = [*cases.usual_draws(subject)]
-        usual = [*cases.examples(subject), *usual]
-        lengths = sorted(map(self._steps, usual))
-        length = next((n for n in lengths if n > 1), lengths[0])
-        if self._is_quantized:
-            usual.append(cases.drawn(subject, 64, length))
-        return usual, [], [] if self._own_measure else list(cases.scaled_draws(subject, length))
-
-    def _with_data(self, data: Calibration) -> tuple[list[Case], list[Case], list[Case]]:
-        subject = self.subject
-        if self._own_measure:  # A generator judges row by row, slowly.
-            return cases.sampled(subject, data, data.order[:4].tolist(), STREAM_FRAMES, 4), [], []
-        weights, slowness = max(subject.model.count_params(), 1), 3 if subject.options.target else 1
-        (first,) = cases.sampled(subject, data, data.order[:1].tolist(), _FIRST_STEPS, 1)
-        values = sum(x.size for x in (*first.inputs.values(), *first.expected.values()))
-        most = _MOST_VALUES * rows(first.inputs) * self._steps(first) / values
-        checked = int(min(np.clip(_PRODUCTS_CHECKED / weights / slowness, *_CHECKED), most / 2))
-        surveyed = int(min(np.clip(_PRODUCTS_SURVEYED / weights, *_SURVEYED), most))
-        longest, shapes = max(STREAM_FRAMES, checked // 4), 4 if subject.reference.compiles else 100
-        typical = data.some(checked, 4, longest).tolist()
-        others = data.some(surveyed, 0, longest)[len(typical) : 20_000].tolist()
-        usual = cases.sampled(subject, data, typical, longest, shapes)
-        self._surveyed = [*usual, *cases.sampled(subject, data, others, longest, shapes)]
-        if min(v.count for v in self._variations_of(self._surveyed).values()) < _FEWEST_VALUES:
-            usual += cases.turned(subject, usual, _FEWEST_VALUES)
-            self._surveyed = usual
-        picked = self._picked(self._surveyed[len(usual) :], checked)
-        extremes = [index for index in data.extremes if index not in typical or len(usual) == shapes]
-        batches = batched([*picked, *data.take(extremes, longest)])
-        notable = cases.answered(subject, sorted(batches, key=rows)[-shapes:], "`calibration`")
-        quiet = cases.answered(
-            subject, [*filter(None, [data.quiet()])], "`calibration`, faded to almost nothing"
-        )
-        return usual, [*notable, *cases.examples(subject)], quiet
-
-    def _picked(self, pool: Sequence[Case], frames: int) -> list[Arrays]:
-        """The sequences of `pool` that each output finds notable, up to so many frames."""
-        places = [(case, row) for case in pool for row in range(rows(case.inputs))]
-        ranks: dict[int, int] = {}
-        for name, variation in self._variations.items() if pool else ():
-            if all(case.expected[name].shape[:1] == (rows(case.inputs),) for case in pool):
-                for rank, index in enumerate(variation.notable([case.expected[name] for case in pool])):
-                    ranks[index] = min(rank, ranks.get(index, rank))
-        picked = []
-        for case, row in (places[index] for index in sorted(ranks, key=ranks.__getitem__)):
-            if frames > 0:
-                picked.append({name: value[row : row + 1] for name, value in case.inputs.items()})
-                frames -= self._steps(case)
-        return picked
-
-    @functools.cached_property
-    def _variations(self) -> dict[str, Variation]:
-        return self._variations_of(self._surveyed if self._data else self._usual)
-
-    def _variations_of(self, sample: Sequence[Case]) -> dict[str, Variation]:
-        def channels(name: str) -> int:
-            shapes = [(case.expected[name].shape, self._steps(case)) for case in sample]
-            along_time = all(shape[-1:] == (length,) for shape, length in shapes) and (
-                name in self.subject.sequence_outputs or not (self.subject.streaming or self.subject.length)
-            )
-            varies = len({shape[-1:] for shape, _ in shapes}) > 1
-            return 1 if len(shapes[0][0]) < 2 or along_time or varies else shapes[0][0][-1]
-
-        return {n: Variation([case.expected[n] for case in sample], channels(n)) for n in sample[0].expected}
-
     def _against_variation(self, actual: Sequence[Arrays]) -> Iterator[tuple[float, str, Case]]:
         judged = [*self._usual, *self._notable]
         for name, variation in self._variations.items():
@@ -194,7 +135,7 @@ class Verifier:
         longest = max(range(len(self._usual)), key=lambda index: self._steps(tried[index]))
         drift = {self._steps(tried[longest]): free[longest]}
         is_excused = free[longest] > self.tolerance >= max(error or 0 for error in errors)
-        if is_excused and self.subject.signals:
+        if is_excused and self.subject.signals and not self._own_measure:
             # Chaos hides the late steps. Strong inputs tame it, and so show those too.
             case = cases.drawn(self.subject, 2, self._steps(tried[longest]), 100)
             runs.append((case, run_file(self.subject, content, [case], self.opener)[0]))

@@ -39,7 +39,7 @@ class ModelInputs:
             )
         ]
         self._limits = [_id_limit(model, spec, declared is not None) for spec in specs]
-        self._normalizers = [_normalizer(model, spec, declared is not None) for spec in specs]
+        self._usual = [_usual_values(model, spec, declared is not None) for spec in specs]
         if examples is not None:
             given = by_name(self.names, examples)
             loose = [
@@ -66,6 +66,12 @@ class ModelInputs:
         return [port.name for port in self.ports]
 
     @property
+    def placeholders(self) -> list[str]:
+        """The inputs whose examples are one value throughout, as those are that only show a shape."""
+        examples = (self.examples or {}).items()
+        return [name for name, x in examples if x.size > 1 and x.dtype != bool and (x == x.flat[0]).all()]
+
+    @property
     def signals(self) -> list[str]:
         """The inputs that stay valid when scaled, as ids, flags and counts do not."""
         if self.examples is None and isinstance(self.model, DrawsExamples):
@@ -75,7 +81,7 @@ class ModelInputs:
             for port, limit in zip(self.ports, self._limits, strict=True)
             if port.dtype == "float32"
             and not limit
-            and (not self.examples or (self.examples[port.name] % 1).any())
+            and (not self.examples or port.name in self.placeholders or (self.examples[port.name] % 1).any())
         ]
 
     def packed(self, values: Mapping[str, Any]) -> Any:
@@ -118,7 +124,7 @@ class ModelInputs:
             drawn = keras.tree.flatten(self.model.export_examples(random, batch, length))
             return {p.name: np.asarray(value, p.dtype) for p, value in zip(self.ports, drawn, strict=True)}
         values, first_row = {}, random.integers(1 << 30)
-        for port, limit, normalizer in zip(self.ports, self._limits, self._normalizers, strict=True):
+        for port, limit, (mean, deviation) in zip(self.ports, self._limits, self._usual, strict=True):
             sizes = [
                 length if size is None and not axis else size for axis, size in enumerate(port.shape[1:])
             ]
@@ -127,12 +133,14 @@ class ModelInputs:
             blank = self.blank(port.dtype, limit)
             if self.examples is not None:
                 value = _tiled(self.examples[port.name], first_row, batch, sizes)
+                if port.name in self.placeholders:
+                    value = _varied(random, value, limit)
                 if port.name in self.signals:
                     value = np.where(value == blank, value, value * scale)
             else:
                 shape = (batch, *(16 if size is None else size for size in sizes))
                 if port.name in self.signals:
-                    value = _denormalized(scale * random.standard_normal(shape), normalizer)
+                    value = mean + deviation * scale * random.standard_normal(shape)
                 else:
                     value = (
                         np.ones(shape) if port.dtype == "bool" else random.integers(limit or 2, size=shape)
@@ -240,19 +248,14 @@ def _id_limit(model: Any, spec: Any, declared: bool) -> int | None:
     return min(sizes, default=None)
 
 
-def _normalizer(model: Any, spec: Any, declared: bool) -> Any:
-    """The `Normalization` that takes this input as it is, and so knows its usual values."""
-    readers = (
-        [reader for reader, _, _ in calls_after(spec)] if declared and graph_of(model) is not None else []
-    )
-    return next((x for x in readers if isinstance(x, keras.layers.Normalization) and not x.invert), None)
-
-
-def _denormalized(values: np.ndarray, normalizer: Any) -> np.ndarray:
-    if normalizer is None:
-        return values
-    mean, variance = map(ops.convert_to_numpy, (normalizer.mean, normalizer.variance))
-    return mean + values * np.sqrt(variance)
+def _usual_values(model: Any, spec: Any, declared: bool) -> tuple[Any, Any]:
+    """The mean and the deviation that an input has, if a layer that standardizes it says so."""
+    for reader, _, _ in calls_after(spec) if declared and graph_of(model) is not None else ():
+        if isinstance(reader, keras.layers.Normalization) and not reader.invert:
+            return ops.convert_to_numpy(reader.mean), np.sqrt(ops.convert_to_numpy(reader.variance))
+        if isinstance(reader, keras.layers.Rescaling) and np.all(reader.scale):
+            return -np.divide(reader.offset, reader.scale), 1 / np.abs(reader.scale)
+    return 0.0, 1.0
 
 
 def _first_readers(tensor: Any) -> Iterator[Any]:
@@ -268,6 +271,15 @@ def _first_readers(tensor: Any) -> Iterator[Any]:
             elif len(inputs) == 1:
                 for output in outputs:
                     yield from _first_readers(output)
+
+
+def _varied(random: np.random.Generator, value: np.ndarray, limit: int | None) -> np.ndarray:
+    """Values near a placeholder's, and of its sign, which are as likely to be valid."""
+    if limit or value.dtype.kind != "f":
+        return random.integers(limit, size=value.shape) if limit else value
+    return (
+        value * random.uniform(0.5, 1.5, value.shape) if value.any() else random.standard_normal(value.shape)
+    )
 
 
 def _tiled(example: np.ndarray, first_row: Any, batch: int, sizes: Sequence[int | None]) -> np.ndarray:

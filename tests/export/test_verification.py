@@ -153,6 +153,8 @@ def test_examples_serve_where_random_inputs_would_not(tmp_path):
     model, x = sequential((None, 3), Logarithm(), kseq.GRU(4)), 110 + normal(2, 5, 3)
     with pytest.raises(ExportError, match=r"NaN.*example_inputs"):
         exported(model, tmp_path / "m.onnx")
+    with pytest.raises(ExportError, match=r"NaN.*example_inputs"):
+        exported(model, tmp_path / "m.onnx", quantize="dynamic")
     report, run = exported(model, tmp_path / "m.onnx", example_inputs=x)
     assert len({batch for batch, _ in report.runs}) > 1 and len({steps for _, steps in report.runs}) > 1
     assert_close(run(x), expected(model, x))
@@ -215,3 +217,22 @@ def test_products_with_zero_at_a_free_size(tmp_path):
 def test_a_front_end_that_shortens_the_sequence(make, ending, tmp_path):
     model, x = sequential((None, 1), make(), kseq.Bidirectional(kseq.GRU(3))), normal(2, 999, 1)
     assert_close(exported(model, tmp_path / f"m.{ending}")[1](x), expected(model, x))
+
+
+@tensorflow_only
+@pytest.mark.parametrize("fill", [np.zeros, np.ones])
+def test_an_example_that_only_shows_a_shape_is_not_all_that_is_tried(fill, tmp_path):
+    model = sequential((None, 3), OffWhereSizesAreFree(lambda x: ops.flip(x, 1)), kseq.GRU(4))
+    with pytest.raises(ExportError, match="'culprit'"):
+        exported(model, tmp_path / "m.onnx", example_inputs=fill((1, 5, 3)))
+
+
+@tensorflow_only
+@pytest.mark.parametrize(
+    "make", [lambda: layers.Rescaling(1.0, -1e4), lambda: layers.Activation(ops.log)], ids=["offset", "log"]
+)
+def test_inputs_are_drawn_where_the_model_works(make, tmp_path):
+    exported(sequential((None, 3), make(), kseq.GRU(4)), tmp_path / "m.onnx")
+    model = sequential((None, 3), make(), OffWhereSizesAreFree(lambda x: 1.1 * x), kseq.GRU(4))
+    with pytest.raises(ExportError, match="'culprit'"):
+        exported(model, tmp_path / "m.onnx")
