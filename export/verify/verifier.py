@@ -51,8 +51,8 @@ class Verifier:
         for name in self._usual[0].expected:  # Where the model gives NaN there is nothing to agree with.
             if np.mean([np.isnan(case.expected[name]).mean() for case in self._usual]) > 0.5:
                 raise ExportError(
-                    f"The output {name!r} of {subject.model.name!r} is NaN on most of {self._usual[0].label}, "
-                    "so no file can be checked. Pass `example_inputs` or `calibration` on which it is not."
+                    f"The output {name!r} of {subject.model.name!r} is mostly NaN, so no file can be "
+                    "checked. Pass `example_inputs` or `calibration` on which it is not."
                 )
 
     def __call__(self, content: bytes) -> Verdict:
