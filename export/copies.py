@@ -17,9 +17,17 @@ from kseq.export.errors import as_export_error
 from kseq.export.options import Options
 from kseq.export.runtime.worker import isolated
 from kseq.export.trace.subject import Build, Probe, Subject
-from kseq.private.keras import layers_in
+from kseq.private.keras import DUMP_LAMBDA, LOAD_LAMBDA, layers_in
+from kseq.private.patching import Replacements, redirect
 
 _FAILURE = "The model could not be copied to TensorFlow, whose converters make the file: "
+# Keras saves a lambda's code without the globals that it reads.
+_WHOLE_LAMBDAS: Replacements = {
+    DUMP_LAMBDA: lambda _, function: (cloudpickle.dumps(function).hex(), None, None),
+    LOAD_LAMBDA: lambda _, code, **__: cloudpickle.loads(
+        bytes.fromhex(code if isinstance(code, str) else code[0])
+    ),
+}
 
 
 def on_tensorflow(build: Build) -> Build:
@@ -29,7 +37,7 @@ def on_tensorflow(build: Build) -> Build:
 def _from_copy(build: Build, subject: Subject) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "model.keras")
-        with as_export_error(_FAILURE):
+        with as_export_error(_FAILURE), redirect(_WHOLE_LAMBDAS):
             keras.saving.save_model(subject.given, saved)
             code = _code_of(subject.given, saved)
         options = dataclasses.replace(subject.options, calibration=None)
@@ -66,7 +74,7 @@ def _build(
 ) -> bytes:
     sys.path[:], known = folders, set(sys.modules)
     try:
-        with as_export_error(_FAILURE):
+        with as_export_error(_FAILURE), redirect(_WHOLE_LAMBDAS):
             # The file was written a moment ago from the live model, so a Lambda in it is the caller's own.
             model = keras.saving.load_model(saved, cloudpickle.loads(code), compile=False, safe_mode=False)
         return build(Subject(model, options, names).probed(probe))

@@ -24,13 +24,49 @@ from kseq.export.verify.verifier import Verifier
 from kseq.private.keras import layers_in
 from kseq.streaming.rerouting import CannotStream
 
-RouteFor = Callable[[Options], ExportRoute]
+RouteFor = Callable[[Subject], ExportRoute]
 
 
 def export(model: Any, options: Options, route_for: RouteFor) -> Artifact:
-    subject = _subject(model, options)
+    """For a microcontroller, what can stream does so, unless it is told not to."""
+    streaming, whole = (dataclasses.replace(options, streaming=choice) for choice in (True, False))
+    if options.streaming or any_layer_has(model, "stateful"):
+        return _export(Subject(model, streaming), route_for)
+    if options.streaming is False or not options.target:
+        return _export(Subject(model, whole), route_for)
+    try:
+        subject = Subject(model, streaming)
+    except ExportError as refusal:
+        if not isinstance(refusal.__cause__, CannotStream):
+            raise
+        subject = Subject(model, whole)
+        if subject.timed and not subject.length:
+            raise ExportError(
+                f"{refusal} For a file that takes a window of fixed size, pass `length=`."
+            ) from None
+        return _export(subject, route_for)
+    return _export(
+        subject if not subject.window or _streams_rightly(subject, route_for) else Subject(model, whole),
+        route_for,
+    )
+
+
+def _streams_rightly(subject: Subject, route_for: RouteFor) -> bool:
+    """A layer may look further back than the short trial of streaming does."""
+    options = dataclasses.replace(
+        subject.options, quantize=None, target=None, calibration=None, tolerance=None
+    )
+    try:
+        verifier, trial = _tried(plain := Subject(subject.given, options), route_for(plain), None)
+    except ExportError:  # Then the export itself will say why.
+        return True
+    return trial.verdict.error <= verifier.tolerance
+
+
+def _export(subject: Subject, route_for: RouteFor) -> Artifact:
+    options = subject.options
     data = None if options.calibration is None else Calibration(subject, options.calibration)
-    route = route_for(subject.options)
+    route = route_for(subject)
     verifier, trial = _tried(subject, route, data)
     if not trial.verdict.error <= verifier.tolerance:
         raise _refusal(subject, route_for, data, verifier, trial)
@@ -46,26 +82,6 @@ def export(model: Any, options: Options, route_for: RouteFor) -> Artifact:
         companions[path] = header(content, options.path, arena).encode()
     report = report_of(content, subject.options, trial.verdict, verifier.tolerance, details)
     return Artifact(content, report, companions)
-
-
-def _subject(model: Any, options: Options) -> Subject:
-    """For a microcontroller, what can stream does so, unless it is told not to."""
-    streaming, whole = (dataclasses.replace(options, streaming=choice) for choice in (True, False))
-    if options.streaming or any_layer_has(model, "stateful"):
-        return Subject(model, streaming)
-    if options.streaming is False or not options.target:
-        return Subject(model, whole)
-    try:
-        return Subject(model, streaming)
-    except ExportError as refusal:
-        if not isinstance(refusal.__cause__, CannotStream):
-            raise
-        subject = Subject(model, whole)
-        if subject.timed and not subject.length:
-            raise ExportError(
-                f"{refusal} For a file that takes a window of fixed size, pass `length=`."
-            ) from None
-        return subject
 
 
 def _tried(subject: Subject, route: ExportRoute, data: Calibration | None) -> tuple[Verifier, TriedFile]:
@@ -100,7 +116,7 @@ def _refusal(
             options, quantize=None, calibration=None, tolerance=None, example_inputs=examples
         )
         export(subject.given, plain, route_for)
-    route = route_for(options)
+    route = route_for(subject)
 
     def build(probed: Subject) -> bytes:
         candidate = route.search(route.build(probed), data).candidate(trial.recipe)

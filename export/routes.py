@@ -16,7 +16,8 @@ from kseq.export.options import INTEGER_MODES, Options
 from kseq.export.quantize import products
 from kseq.export.quantize.calibration import Calibration
 from kseq.export.quantize.onnx import with_int8_weights
-from kseq.export.quantize.search import AsItIs, Integers, Search, SmallWeights
+from kseq.export.quantize.rounding import Sparing
+from kseq.export.quantize.search import AsItIs, Integers, Search, Shrink, SmallWeights
 from kseq.export.quantize.tflite import with_small_weights
 from kseq.export.runtime import runners
 from kseq.export.tflite import converter as tflite_converter
@@ -37,16 +38,15 @@ class ExportRoute(NamedTuple):
     opener: Opener = runners.open_bytes
 
 
-def to_onnx(options: Options) -> ExportRoute:
+def to_onnx(subject: Subject) -> ExportRoute:
     route = ExportRoute(on_tensorflow(onnx_converter.build))
-    if not options.quantize:
+    if not subject.options.quantize:
         return route
-    return route._replace(
-        search=lambda content, _: SmallWeights(content, with_int8_weights, _may_spare(options))
-    )
+    return route._replace(search=functools.partial(_small_weights, subject, with_int8_weights))
 
 
-def to_tflite(options: Options) -> ExportRoute:
+def to_tflite(subject: Subject) -> ExportRoute:
+    options = subject.options
     mode, micro = options.quantize, bool(options.target)
     route = ExportRoute(
         on_tensorflow(_without_loops if micro or mode in INTEGER_MODES else tflite_converter.build)
@@ -56,13 +56,22 @@ def to_tflite(options: Options) -> ExportRoute:
         return route._replace(search=lambda content, _: AsItIs(versions.declared(content)))
     if mode not in INTEGER_MODES:
         shrink = functools.partial(with_small_weights, mode)
-        return route._replace(search=lambda content, _: SmallWeights(content, shrink, _may_spare(options)))
+        return route._replace(search=functools.partial(_small_weights, subject, shrink))
 
     def integers(content: bytes, data: Calibration | None) -> Search:
         assert data and mode
         return Integers(ir.read(content), data, mode, micro, _may_spare(options))
 
     return route._replace(search=integers)
+
+
+def _small_weights(subject: Subject, shrink: Shrink, content: bytes, data: Calibration | None) -> Search:
+    """In 8 bits, one feature of a large scale drowns the others, and only real inputs would show one."""
+    is_blind = (
+        subject.options.quantize == "dynamic" and not data and (subject.placeholders or not subject.examples)
+    )
+    widths = {port.shape[-1] or 0 for port in subject.inputs if is_blind and port.name in subject.signals}
+    return SmallWeights(content, shrink, Sparing(input_widths=widths), _may_spare(subject.options))
 
 
 def _may_spare(options: Options) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from kseq.base.ports import Arrays, by_name
 from kseq.export.errors import ExportError
@@ -15,6 +16,7 @@ from kseq.export.trace.subject import Subject
 MOST_SEQUENCES, MOST_FRAMES, MOST_VALUES = 20_000, 500_000, 50_000_000
 STREAM_FRAMES = 2000
 _PIECE = 2_000_000  # Values
+_FEW = 100  # Windows
 _QUIET = 0.003
 
 
@@ -24,7 +26,7 @@ class Calibration:
     Attributes:
         lengths: The steps of each sequence.
         order: The indices, shuffled, so that data sorted by class has every class in any part of it.
-        extremes: The sequences that hold the greatest and the least values, and the quietest one.
+        extremes: The sequences with the greatest and the least mean and value, and the quietest one.
     """
 
     def __init__(self, subject: Subject, given: Any) -> None:
@@ -62,10 +64,11 @@ class Calibration:
         total = np.cumsum(np.minimum(self.lengths[self.order], longest or math.inf))
         return self.order[: max(fewest, int(np.searchsorted(total, frames, "right")))]
 
-    def calls(self, batch: Arrays) -> int:
-        """How often a file of one row is called for the batch."""
-        subject = self._subject
-        return rows(batch) * (steps(subject, batch) // (subject.length or 1) if subject.streaming else 1)
+    @property
+    def calls(self) -> int:
+        """How often a file of one row is called for all the data."""
+        size = self._subject.length or 1
+        return int(np.maximum(self.lengths // size, 1).sum())
 
     def stream(self, start: int = 0) -> Arrays | None:
         """The sequences end to end, where the file can take that."""
@@ -81,18 +84,37 @@ class Calibration:
         return self._window(joined, start, STREAM_FRAMES + -STREAM_FRAMES % (subject.length or 1))
 
     def steady(self) -> Arrays | None:
-        """One loud frame for the whole length of a stream, on which a state that can grow does so."""
+        """Streams on which a slow state goes far: one loud frame held, and extreme clips repeated."""
         if not (stream := self.stream()):
             return None
         first = stream[self._subject.timed[0]][0].astype("float64")
         distances = np.square(first - first.mean(0)).reshape(len(first), -1).sum(1)
         frames = np.full(len(first), np.argsort(distances)[len(first) * 9 // 10])
-        return stream | {name: stream[name][:, frames] for name in self._subject.timed}
+        held = stream | {name: stream[name][:, frames] for name in self._subject.timed}
+        return batched([held, *(self._window(self._sequence(i), 0, len(first)) for i in self.extremes[:4])])[
+            0
+        ]
 
-    def quiet(self) -> Arrays | None:
+    def overlapping(self) -> list[Arrays]:
+        """More windows, at other offsets, where there are too few to show what the end of one can hold."""
+        subject, count = self._subject, len(self.order)
+        if (
+            subject.streaming
+            or not (subject.timed and subject.length)
+            or self.lengths.sum() > _FEW * subject.length
+        ):
+            return []
+        sequences = [self._sequence(index) for index in self.order]
+        joined = {name: np.concatenate([s[name] for s in sequences], 1) for name in subject.timed}
+        starts = np.unique(np.linspace(0, self.lengths.sum() - 1, _FEW).astype(int))
+        return batched(
+            [self._window(sequences[i % count] | joined, t, subject.length) for i, t in enumerate(starts)]
+        )
+
+    def quiet(self, shortest: int = 0) -> Arrays | None:
         """A few sequences that fade halfway to almost nothing, or to their mean if they are never near 0."""
         names = [name for name in self._subject.signals if name in self._subject.timed]
-        batch = max(self.take(self.order[:5], STREAM_FRAMES // 10), key=rows)
+        batch = max(self.take(self.order[:5], max(STREAM_FRAMES // 10, shortest)), key=rows)
         for name in names:
             x = batch[name] = batch[name].copy()
             rest = np.where((x.min((0, 1)) <= 0) & (x.max((0, 1)) >= 0), 0, x.mean((0, 1)))
@@ -125,7 +147,11 @@ class Calibration:
                 flat = [x.reshape(len(x), -1).astype("float32", copy=False) for x in piece.values() if x.size]
                 if not all(np.isfinite(x).all() for x in flat):
                     raise ExportError("`calibration` holds NaN or infinity. Leave those sequences out.")
-                measures.append(np.transpose([m for x in flat for m in (x.max(1), -x.min(1), -x.std(1))]))
+                measures.append(
+                    np.transpose(
+                        [m for x in flat for m in (x.mean(1), -x.mean(1), x.max(1), -x.min(1), -x.std(1))]
+                    )
+                )
         return list(dict.fromkeys(np.concatenate(measures).argmax(0).tolist()))
 
     def _with_history(self, batches: list[Arrays]) -> list[Arrays]:
@@ -201,6 +227,7 @@ def _bounded(subject: Subject, given: Any) -> Iterator[Arrays]:
             )
         )
 
+    given = list(given) if isinstance(given, tf.RaggedTensor) else given
     if isinstance(given, str | bytes):
         raise ValueError("Received text. Load a file with `numpy.load`.")
     items, taken = [given] if is_input(given) else given, np.zeros(3)

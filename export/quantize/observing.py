@@ -54,10 +54,8 @@ def observe(network: Network, data: Calibration) -> Observations:
     tensors = _varying(network)
     grams: dict[int, Gram] = {}
     peaks = np.zeros((2, len(tensors)))  # How far each goes below zero, and above
-    calls = 0
-    for piece in itertools.chain(data.pieces(), [[*filter(None, [data.quiet()])]]):
+    for piece in itertools.chain(data.pieces(), [[*filter(None, [data.quiet()]), *data.overlapping()]]):
         found, some = isolated(_observe, network, piece, not grams)
-        calls += sum(map(data.calls, piece))
         peaks, grams = np.maximum(peaks, found), grams or some
     runaway = None
     if states_of(network) and (stream := data.stream()) and (steady := data.steady()):
@@ -69,7 +67,7 @@ def observe(network: Network, data: Calibration) -> Observations:
         )
     return Observations(
         {tensor: (-float(low), float(high)) for tensor, (low, high) in zip(tensors, peaks.T, strict=True)},
-        {tensor: calls * math.prod(tensor.shape) for tensor in tensors},
+        {tensor: data.calls * math.prod(tensor.shape) for tensor in tensors},
         {network.operators[index].inputs[1]: gram for index, gram in grams.items()},
         runaway,
     )
@@ -120,15 +118,16 @@ def _on_long_runs(
     stretched, outgrown = np.maximum(usual, np.fmin(found, limits)), ~(found.max(0) <= limits)
     places = {name: tensors.index(network.outputs[after]) for name, after in states.items()}
     clips = {name: limits[place] for name, place in places.items() if outgrown[place]}
-    if not clips:
-        return stretched, None
     results = [t for name, t in network.outputs.items() if name not in states.values() and t in tensors]
+    if not clips and not any(outgrown[tensors.index(tensor)] for tensor in results):
+        return stretched, None
     watcher = _Watcher(network, [*results, *(network.outputs[states[name]] for name in clips)])
     error, growing = 0.0, []
-    for run in stream, steady:
+    for run in stream, *({name: x[i : i + 1] for name, x in steady.items()} for i in range(rows(steady))):
         free, held = watcher.whole(run, {}), watcher.whole(run, clips)
         for tensor, wanted, got in zip(results, free, held, strict=False):
             peaks, sizes = usual[:, tensors.index(tensor)], np.abs(wanted)
+            got = got.clip(-_STRETCH * peaks.max(), _STRETCH * peaks.max())
             errors = np.nan_to_num(np.abs(wanted - got) / np.maximum(sizes, peaks.sum() or 1), nan=1.0)
             # A model never met so steady an input, so only outputs that plainly follow the state count.
             errors *= (run is stream) | ~(sizes <= 2 * peaks.max())

@@ -12,14 +12,16 @@ from kseq.export.onnx.graphs import bodies_of, nodes_of, sort_nodes
 from kseq.export.quantize import rounding
 
 
-def with_int8_weights(content: bytes, sparing: bool) -> bytes:
+def with_int8_weights(content: bytes, sparing: rounding.Sparing) -> bytes:
     """ONNX Runtime multiplies in int8 for LSTM and MatMul. It has no such GRU, RNN or fast convolution."""
     from onnxruntime.quantization import quantize_dynamic  # Only the converter's process needs it.
 
     model = onnx.load_from_string(content)
     shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
     is_worth = rounding.worth_rounding(shapes.values(), sparing)
-    spared = {name for name, shape in shapes.items() if sparing and len(shape) > 1 and not is_worth(shape)}
+    spared = {
+        name for name, shape in shapes.items() if any(sparing) and len(shape) > 1 and not is_worth(shape)
+    }
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
         quantize_dynamic(

@@ -56,7 +56,7 @@ def in_float(network: Network, plan: Plan) -> set[Operator]:
         shapes = {
             op: next(x.shape for x in op.inputs if x.is_float and x.data is not None) for op in weighted
         }
-        is_worth = rounding.worth_rounding(shapes.values(), sparing=True)
+        is_worth = rounding.worth_rounding(shapes.values(), rounding.Sparing(small=True))
         chosen |= {op for op, shape in shapes.items() if not is_worth(shape)}
     return chosen
 

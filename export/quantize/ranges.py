@@ -19,7 +19,7 @@ BOUNDED = {"LOGISTIC": (0.0, 1.0), "SOFTMAX": (0.0, 1.0), "TANH": (-1.0, 1.0)}
 _SATURATES = {"LOGISTIC": {8: 6.3, 16: 11.1}, "TANH": {8: 3.2, 16: 5.9}}
 # Room for values that calibration did not meet. Sixteen bits can spare much more.
 _HEADROOM = {8: 1.1, 16: 2.0}
-_ENOUGH_VALUES = 30_000
+_FEW_VALUES, _ENOUGH_VALUES = 100, 30_000
 _STEP_DEPTH = 6  # How far back two tensors' histories must agree to be one tensor at two steps.
 
 
@@ -44,6 +44,15 @@ class Ranges:
                 self._bounds[self._groups[operator.outputs[0]]] = BOUNDED[operator.name]
         for tensor in filter(self._groups.get, network.outputs.values()):
             self._readers[self._groups[tensor]].add("output")
+        sigmoids = (op for op in network.operators if op.name == "LOGISTIC")
+        last = {
+            self._groups.get(op.inputs[0])
+            for op in sigmoids
+            if self._readers[self._groups[op.outputs[0]]] == {"output"}
+        }
+        self._scores = {
+            group for group in last - self._stateful if group and self._readers[group] == {"LOGISTIC"}
+        }
         self._intervals: dict[Value, tuple[float, float]] = {}
         self._counts: Counter[Value] = Counter()
         for tensor, (least, most) in seen.items():
@@ -65,7 +74,7 @@ class Ranges:
 
     def _room(self, tensor: Value, bits: int) -> float:
         """The largest of n normal values grows as sqrt(log n), so a few values understate the range."""
-        count = max(self._counts[self._groups[tensor]], 16)
+        count = max(self._counts[self._groups[tensor]], 4)
         return max(_HEADROOM[bits], math.sqrt(math.log(_ENOUGH_VALUES) / math.log(count)))
 
     def port_grid(self, tensor: Value, bits: int) -> Grid:
@@ -82,6 +91,10 @@ class Ranges:
         # Where the model itself bounds a tensor, and calibration comes near the bounds, they are the range.
         bounded = floor <= low and high <= ceiling and ceiling - floor <= 8 * (high - low)
         low, high = (floor, ceiling) if bounded else (low * room, high * room)
+        if not bounded and self._counts[group] < _FEW_VALUES:  # They may have fallen on one side by chance.
+            low, high = min(low, -high), max(high, -low)
+        if group in self._scores:  # Calibration may lack the rare event for which this must pass 0.
+            low, high = -np.inf, np.inf
         if readers and readers <= _SATURATES.keys() and group not in self._stateful:
             limit = max(_SATURATES[name][bits] for name in readers)
             low, high = max(low, -limit), min(high, limit)

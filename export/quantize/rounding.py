@@ -1,8 +1,8 @@
 """Rounds weights to 8 bits."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Container, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,11 +28,23 @@ def one_scale_error(weights: np.ndarray) -> float:
     return float(rounding / max(np.quantile(np.sqrt(np.mean(weights**2, axis=1)), 0.25), 1e-20))
 
 
-def worth_rounding(shapes: Iterable[Any], sparing: bool) -> Callable[[Any], bool]:
-    """Says which matrices among `shapes` to round. Narrow and small ones save little, and may cost much."""
-    narrowest = max(map(_width, shapes), default=0) // 2 + 1 if sparing else 2
-    fewest = _FEWEST_IF_SPARING if sparing else _FEWEST
-    return lambda shape: _width(shape) >= narrowest and math.prod(shape) >= fewest
+class Sparing(NamedTuple):
+    """Which matrices to leave in float. They save little, and may cost much."""
+
+    small: bool = False  # All that are narrow or small
+    input_widths: Container[int] = ()  # Those with a side of this size, unless they are the widest
+
+
+def worth_rounding(shapes: Iterable[Any], sparing: Sparing) -> Callable[[Any], bool]:
+    """Says which matrices among `shapes` to round."""
+    widest = max(map(_width, shapes), default=0)
+    narrowest, fewest = (widest // 2 + 1, _FEWEST_IF_SPARING) if sparing.small else (2, _FEWEST)
+
+    def is_worth(shape: Any) -> bool:
+        reads_input = any(size in sparing.input_widths and size != widest for size in shape)
+        return _width(shape) >= narrowest and math.prod(shape) >= fewest and not reads_input
+
+    return is_worth
 
 
 def _width(shape: Any) -> int:

@@ -13,8 +13,12 @@ from kseq.export.quantize.integer import Quantizer, without_kernels
 from kseq.export.quantize.observing import Runaway, observe
 from kseq.export.quantize.plans import UP_TO_WEIGHTS, WITH_WEIGHTS, Plan
 from kseq.export.quantize.ranges import PRODUCTS
+from kseq.export.quantize.rounding import Sparing
 from kseq.export.runtime.worker import isolated
 
+Shrink = Callable[[bytes, Sparing], bytes]
+
+_UNKNOWN_INPUTS = "the weights of the inputs in float, since no `calibration` shows their scales"
 _SPARING = "narrow and small weights in float"
 
 
@@ -22,6 +26,7 @@ class Candidate(NamedTuple):
     content: bytes
     details: Mapping[str, Any] = {}  # For the report
     runaway: Runaway | None = None
+    steps: Mapping[str, float] = {}  # The scales of the integer inputs and outputs
 
 
 class Search(Protocol):
@@ -45,16 +50,17 @@ class AsItIs:
 
 
 class SmallWeights:
-    """`shrink(content, sparing)` stores the weights in fewer bits."""
+    """`shrink` stores the weights in fewer bits, but for those that `asked` spares."""
 
-    asked: Sequence[bool] = (False,)
-    repairs: Sequence[bool]
+    asked: Sequence[Sparing]
+    repairs: Sequence[Sparing]
 
-    def __init__(self, content: bytes, shrink: Callable[[bytes, bool], bytes], may_spare: bool) -> None:
-        self._content, self._shrink, self.repairs = content, shrink, [True] * may_spare
+    def __init__(self, content: bytes, shrink: Shrink, asked: Sparing, may_spare: bool) -> None:
+        self._content, self._shrink = content, shrink
+        self.asked, self.repairs = [asked], [asked._replace(small=True)] * may_spare
 
-    def candidate(self, recipe: bool) -> Candidate:
-        repairs = [_SPARING] if recipe else []
+    def candidate(self, recipe: Sparing) -> Candidate:
+        repairs = [_UNKNOWN_INPUTS] * bool(recipe.input_widths) + [_SPARING] * recipe.small
         return Candidate(isolated(self._shrink, self._content, recipe), {"repairs": repairs})
 
 
@@ -96,7 +102,8 @@ class Integers:
         bits = {"weights": 8, "products": recipe.products, "gates": recipe.rest}
         bits = dict.fromkeys(bits, 32) if is_all_float else bits
         content = versions.declared(ir.write(substitutes.portable(integer) if self._micro else integer))
-        return Candidate(content, {"bits": bits, "repairs": repairs}, quantizer.runaway())
+        steps = {name: x.grid.scale for name, x in (integer.inputs | integer.outputs).items() if x.grid}
+        return Candidate(content, {"bits": bits, "repairs": repairs}, quantizer.runaway(), steps)
 
     def _unsupported(self, integer: Network) -> list[Operator]:
         if self._micro:

@@ -14,7 +14,7 @@ from kseq.export.quantize.ranges import grid_for
 _HYBRID = ("FULLY_CONNECTED", "CONV_2D")  # Those with float input and a scale for each row.
 
 
-def with_small_weights(mode: str, content: bytes, sparing: bool) -> bytes:
+def with_small_weights(mode: str, content: bytes, sparing: rounding.Sparing) -> bytes:
     model = flatbuffer.read(content)
     names = flatbuffer.operator_names(model)
     tensors = [t for graph in model.subgraphs for t in graph.tensors if ir.tensor_data(model, t) is not None]

@@ -21,12 +21,6 @@ from kseq.streaming.watching import Observed, watching
 
 # On TensorFlow a step of a Keras layer takes milliseconds. After so many, it is run as `predict` runs it.
 _MOST_EAGER_STEPS = 256
-_CONVOLUTIONS = (
-    keras.layers.Conv1D,
-    keras.layers.Conv2D,
-    keras.layers.DepthwiseConv1D,
-    keras.layers.SeparableConv1D,
-)
 
 
 class Reference:
@@ -57,7 +51,7 @@ class Reference:
         with watching(self._model) as calls:
             outputs = self(inputs)
         for (path, _), call in calls.items():
-            if _leaves_no_steps(call):
+            if any(len(x.shape) > 2 and x.shape[1] == 0 for x in call.outputs or ()):
                 raise ExportError(
                     f"The layer {path!r} leaves no steps of the inputs that were to "
                     "verify the model. Pass `example_inputs` that are long enough."
@@ -159,16 +153,6 @@ def layer_outputs(calls: Mapping[tuple[str, int], Observed]) -> dict[str, Any]:
         for (path, count), call in calls.items()
         for index, tensor in enumerate(call.outputs or ())
     }
-
-
-def _leaves_no_steps(call: Observed) -> bool:
-    layer, steps = call.operation, [x.shape[1] for x in call.inputs[:1] if len(x.shape) > 2 and x.shape[1]]
-    if steps and isinstance(layer, _CONVOLUTIONS) and layer.padding == "valid":
-        # On less than its kernel, oneDNN gives as many steps as it took, and they hold anything.
-        return layer.data_format == "channels_last" and steps[0] <= layer.dilation_rate[0] * (
-            layer.kernel_size[0] - 1
-        )
-    return any(len(x.shape) > 2 and x.shape[1] == 0 for x in call.outputs or ())
 
 
 def _as_arrays(tensors: Mapping[str, Any]) -> Arrays:

@@ -46,6 +46,7 @@ class Subject:
         states: Those of a streaming model, under their bare names.
         timed: The inputs that have a time axis.
         batch, length: The rows and the steps that a call takes, where that is fixed.
+        window: The length that the model itself declares, if it does.
         sequence_outputs: The outputs of a streaming model that have a frame for each frame.
         reference: Gives what the model itself computes for whole sequences.
     """
@@ -66,6 +67,7 @@ class Subject:
             self._ports = [port.resized(0, None) for port in self._ports]  # That was the batch of training.
         has_length = self.streaming or options.length
         self.inputs = self._with_length(options.length) if has_length else self._ports
+        self.window = next((port.shape[1] for port in self._ports if port.name in self.timed), None)
         self.batch = self.inputs[0].shape[0]
         self.length = next((port.shape[1] for port in self.inputs if port.name in self.timed), None)
         states = self._chunked.states if self._chunked else []

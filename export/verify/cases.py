@@ -36,7 +36,9 @@ def usual_draws(subject: Subject) -> Iterator[Case]:
     values_per_step, failure = 0.0, None
     brief = subject.reference.unrolls or (subject.length and not subject.streaming)
     sizes, count = _SIZES[:-1] if brief else _SIZES, 0
-    for batch, length in (*sizes, *([] if subject.length else _LONGER)):
+    window = subject.window or 0
+    own = [(1, window)] if subject.streaming and window > sizes[-1][1] else []
+    for batch, length in (*sizes, *own, *([] if subject.length else _LONGER)):
         if count > 1 and (batch, length) in _LONGER:
             break
         length = min(length, max(8, int(_MOST_VALUES / batch / (values_per_step or 1))))

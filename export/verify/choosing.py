@@ -17,6 +17,7 @@ class TriedFile(NamedTuple):
     recipe: Any
     candidate: Candidate
     verdict: Verdict
+    is_coarse: bool
 
 
 def choose(search: Search, verifier: Verifier, thrifty: bool) -> TriedFile:
@@ -25,7 +26,7 @@ def choose(search: Search, verifier: Verifier, thrifty: bool) -> TriedFile:
     trials: list[TriedFile] = []
     enough = tolerance if thrifty else min(tolerance, _AFFORDABLE)
     for recipe in (*search.asked, *search.repairs):
-        if recipe in search.repairs and _least(trials) <= _GOOD * tolerance:
+        if recipe in search.repairs and _least([t for t in trials if not t.is_coarse]) <= _GOOD * tolerance:
             break
         candidate = search.candidate(recipe)
         if not candidate or any(candidate.content == trial.candidate.content for trial in trials):
@@ -40,12 +41,17 @@ def choose(search: Search, verifier: Verifier, thrifty: bool) -> TriedFile:
         except ToolFailure as failure:
             failures.append(failure)
             continue
-        trials.append(TriedFile(recipe, candidate, verdict))
-        if verdict.error <= enough and (thrifty or _drift(verdict) <= _AFFORDABLE):
+        trials.append(TriedFile(recipe, candidate, verdict, not thrifty and verifier.is_coarse(candidate)))
+        if (
+            verdict.error <= enough
+            and not trials[-1].is_coarse
+            and (thrifty or _drift(verdict) <= _AFFORDABLE)
+        ):
             return trials[-1]
     if not trials:
         raise failures[0]
-    return _cheapest(trials, verifier)
+    fine = [trial for trial in trials if not trial.is_coarse]
+    return _cheapest(fine if _least(fine) <= tolerance else trials, verifier)
 
 
 def _cheapest(trials: list[TriedFile], verifier: Verifier) -> TriedFile:

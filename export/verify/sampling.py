@@ -1,11 +1,13 @@
 """Chooses the cases for one export: from draws, or a small part of the user's data that stands for all."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from kseq.base.ports import Arrays
+from kseq.export.errors import ExportError
 from kseq.export.quantize.calibration import STREAM_FRAMES, Calibration, batched, rows, steps
 from kseq.export.trace.subject import Subject
 from kseq.export.verify import cases
@@ -25,6 +27,7 @@ class Selection(NamedTuple):
     notable: Sequence[Case] = ()  # Real but rare, and so left out of averages
     hard: Sequence[Case] = ()  # Made up
     variations: Mapping[str, Variation] = {}  # For a quantized file
+    shortest: int = 0  # A length that the model is known to take, and so any greater one
 
 
 def from_draws(subject: Subject, is_quantized: bool) -> Selection:
@@ -40,12 +43,13 @@ def from_draws(subject: Subject, is_quantized: bool) -> Selection:
 
 def from_data(subject: Subject, data: Calibration) -> Selection:
     weights, slowness = max(subject.model.count_params(), 1), 3 if subject.options.target else 1
-    (first,) = cases.sampled(subject, data, data.order[:1].tolist(), _FIRST_STEPS, 1)
+    first = _first(subject, data)
+    shortest = steps(subject, first.inputs)
     values = sum(x.size for x in (*first.inputs.values(), *first.expected.values()))
     most = _MOST_VALUES * rows(first.inputs) * steps(subject, first.inputs) / values
     checked = int(min(np.clip(_PRODUCTS_CHECKED / weights / slowness, *_CHECKED), most / 2))
     surveyed = int(min(np.clip(_PRODUCTS_SURVEYED / weights, *_SURVEYED), most))
-    longest, shapes = max(STREAM_FRAMES, checked // 4), 4 if subject.reference.compiles else 100
+    longest, shapes = max(STREAM_FRAMES, checked // 4, shortest), 4 if subject.reference.compiles else 100
 
     typical = data.some(checked, 4, longest).tolist()
     others = data.some(surveyed, 0, longest)[len(typical) : 20_000].tolist()
@@ -58,10 +62,24 @@ def from_data(subject: Subject, data: Calibration) -> Selection:
 
     batches = batched([*_notable(subject, pool, variations, checked), *data.take(extremes, longest)])
     notable = cases.answered(subject, sorted(batches, key=rows)[-shapes:], "`calibration`")
-    faded = cases.answered(subject, [*filter(None, [data.quiet()])], "`calibration`, faded to almost nothing")
-    return Selection(
-        usual, [*notable, *([] if subject.placeholders else cases.examples(subject))], faded, variations
+    faded = cases.answered(
+        subject, [*filter(None, [data.quiet(shortest)])], "`calibration`, faded to almost nothing"
     )
+    return Selection(
+        usual,
+        [*notable, *([] if subject.placeholders else cases.examples(subject))],
+        faded,
+        variations,
+        shortest,
+    )
+
+
+def _first(subject: Subject, data: Calibration) -> Case:
+    """The start of one sequence or, if a wide front end needs that, all of it."""
+    (inputs,) = data.take(data.order[:1], _FIRST_STEPS)
+    with contextlib.suppress(ExportError):
+        return Case(inputs, subject.reference.unless_too_short(inputs), "`calibration`")
+    return cases.answered(subject, data.take(data.order[:1]), "`calibration`")[0]
 
 
 def _notable(

@@ -10,6 +10,7 @@ from kseq.export.network.lowering import INFINITE
 WORST_CHANNEL, WORST_SEQUENCE, WORST_VALUE = 3.0, 5.0, 30.0
 _SMALLEST_SHARE = 0.25  # Of a typical channel's variation, where channels are of one kind.
 _CLEAR_PROBABILITY, _CLEAR_SCORE = 0.2, 0.5  # The margins of a clear decision; the second is in variations.
+_MOST_QUANTITIES = 8  # More channels between −1 and 1 are taken for states or gates.
 _EXAMPLES_OF_A_CLASS = 16
 
 Pairs = Sequence[tuple[np.ndarray, np.ndarray]]  # The model's values and the file's, for some batches.
@@ -35,10 +36,9 @@ class Variation:
             max(np.sqrt(np.mean(spread**2)), 1e-6 * max(-low, high), 1e-15) if values.any() else 1.0
         )
         self._is_probability = low >= 0 and high <= 1
-        # Gates, probabilities and states share a unit, and one of them may hardly move. So may a rectifier.
-        alike = (
-            (low >= -1 and high <= 1) | ((values == 0).mean(0) > 0.5) | (spread <= 1e-6 * abs(self._centre))
-        )
+        # Probabilities and many states share a unit, and one of them may hardly move. So may a rectifier.
+        is_one_kind = self._is_probability or (low >= -1 and high <= 1 and channels > _MOST_QUANTITIES)
+        alike = is_one_kind | ((values == 0).mean(0) > 0.5) | (spread <= 1e-6 * abs(self._centre))
         self._spread = np.where(alike, np.maximum(spread, _SMALLEST_SHARE * self._typical), spread)
 
     def errors(self, typical: Pairs, notable: Pairs) -> Iterator[tuple[float, str]]:

@@ -11,7 +11,7 @@ from kseq.export.errors import ExportError
 from kseq.export.quantize.calibration import STREAM_FRAMES, Calibration, rows, steps
 from kseq.export.quantize.search import Candidate
 from kseq.export.trace.subject import Subject
-from kseq.export.verify import cases, rounding, sampling
+from kseq.export.verify import cases, resolution, rounding, sampling
 from kseq.export.verify.feeding import Case, Opener, run_file
 from kseq.export.verify.variation import WORST_SEQUENCE
 from kseq.streaming.hooks import MeasuresError
@@ -47,7 +47,7 @@ class Verifier:
             )
         else:
             selection = sampling.from_data(subject, data)
-        self._usual, self._notable, self._hard, self._variations = selection
+        self._usual, self._notable, self._hard, self._variations, self._shortest = selection
         for name in self._usual[0].expected:  # Where the model gives NaN there is nothing to agree with.
             if np.mean([np.isnan(case.expected[name]).mean() for case in self._usual]) > 0.5:
                 raise ExportError(
@@ -97,6 +97,16 @@ class Verifier:
             return verdict
         fault = f"it drifts until most frames are off by {least:.2g} of the output's variation"
         return verdict._replace(error=least, fault=fault, case=case)
+
+    def is_coarse(self, candidate: Candidate) -> bool:
+        """Whether an input or output has too few bits for the small things in it."""
+        sides = [case.inputs for case in self._usual], [case.expected for case in self._usual]
+        return any(
+            resolution.is_coarse([arrays[name] for arrays in side], step, side is sides[1])
+            for side in sides
+            for name, step in candidate.steps.items()
+            if name in side[0]
+        )
 
     def size_of(self, case: Case) -> tuple[int, int]:
         return rows(case.inputs), self._steps(case)
@@ -155,7 +165,9 @@ class Verifier:
     @functools.cached_property
     def _streams(self) -> list[Any]:
         """Inputs, or their case once the model has run them."""
-        return [self._data.stream(start) if self._data else None for start in (0, 700, 1400)]
+        if not self._data or (self._shortest > STREAM_FRAMES):
+            return [None]
+        return [self._data.stream(start) for start in (0, 700, 1400)]
 
     def _stream_case(self, index: int) -> Case:
         if not isinstance(self._streams[index], Case):

@@ -14,6 +14,7 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.models.functional import Functional
+from keras.src.utils import python_utils
 from keras.src.utils.tracking import DotNotTrackScope
 
 from kseq.private.patching import Replacements, defined
@@ -131,6 +132,7 @@ RNN_CALL = keras.layers.RNN, "call"
 TIME_DISTRIBUTED_CALL = keras.layers.TimeDistributed, "call"
 CONV_CALL = keras.layers.Conv1D, "call"
 ZERO_PADDING_CALL = keras.layers.ZeroPadding1D, "call"
+DUMP_LAMBDA, LOAD_LAMBDA = (python_utils, "func_dump"), (python_utils, "func_load")
 _NUMPY = getattr(backend, "ops", backend).numpy  # Keras 3.16 moved it.
 ARGMAX, ARGMIN = (_NUMPY, "argmax"), (_NUMPY, "argmin")
 

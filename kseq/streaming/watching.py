@@ -42,6 +42,7 @@ def watching(model: Any) -> Iterator[dict[tuple[str, int], Observed]]:
         key, outputs = (path, counts[path]), None
         callers.append(operation)
         try:
+            _require_a_whole_window(operation, path, _tensors(args))
             result = original(operation, *args, **kwargs)
             outputs = _tensors(result)
             return result
@@ -51,6 +52,15 @@ def watching(model: Any) -> Iterator[dict[tuple[str, int], Observed]]:
 
     with redirect({ANY_CALL: record}):
         yield calls
+
+
+def _require_a_whole_window(operation: Any, path: str, inputs: list[Tensor]) -> None:
+    """On less, TensorFlow logs an error, or with oneDNN gives steps that hold anything."""
+    has_window = hasattr(operation, "kernel_size") or hasattr(operation, "pool_size")
+    if has_window and type(operation).__module__.startswith("keras.") and not isinstance(operation, _OPAQUE):
+        shape = tuple(inputs[0].shape) if inputs else (None, None)
+        if None not in shape[1:] and 0 in operation.compute_output_shape(shape)[1:]:
+            raise ValueError(f"The layer {path!r} leaves nothing of an input of shape {shape}.")
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -157,3 +157,16 @@ def test_a_step_has_one_product_with_one_scale_and_gates_of_16_bits(aware, optio
     assert not any(op.inputs[1].has_many_scales for op in products)
     assert {op.inputs[0].dtype.name for op in operators if op.name in ("LOGISTIC", "TANH")} == {"int16"}
     assert_near(on_micro(path, normal(30, 3, 4)), model(normal(30, 3, 4)), 0.06)
+
+
+class Lagged(layers.Layer):
+    def call(self, x):
+        return x + ops.pad(x, [(0, 0), (310, 0), (0, 0)])[:, :-310]
+
+
+def test_a_window_whose_layer_looks_far_back_is_not_streamed(path):
+    model, x = build(Lagged(), layers.Dense(2), length=320), normal(1, 320, 4)
+    with pytest.raises(export.ExportError, match="'lagged"):
+        export.to_tflite(model, path, streaming=True)
+    assert not export.to_tflite(model, path, target="micro").streaming
+    assert_close(on_micro(path, x), model(x))

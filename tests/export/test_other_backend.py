@@ -21,7 +21,7 @@ import keras, kseq, numpy as np, pytest
 sys.dont_write_bytecode = True
 x = np.random.default_rng(0).normal(size=(2, 5, 3))
 layers = [keras.layers.GRU(3, return_sequences=True), kseq.LSTM(4, return_sequences=True)]
-model = keras.Sequential([keras.Input((None, 3)), *layers])
+model = keras.Sequential([keras.Input((None, 3)), *layers, keras.layers.Lambda(lambda y: keras.ops.sin(y))])
 kseq.export.to_tflite(model, "m.tflite", streaming=True)
 for run in kseq.Stream(model), kseq.export.load("m.tflite"):
     np.testing.assert_allclose(np.concatenate([run(x[:, :1]), run(x[:, 1:])], 1), model(x), atol=1e-5)

@@ -49,7 +49,8 @@ def prepared(mode):
     if "target" in given:
         pytest.importorskip("tflite_micro")
     options = Options(Path("unused"), **given)
-    subject, route = Subject(planted.model(), options), route_for(options)
+    subject = Subject(planted.model(), options)
+    route = route_for(subject)
     data = Calibration(subject, planted.recordings()) if options.quantize else None
     return options, route, data, Verifier(subject, route.opener, data)
 

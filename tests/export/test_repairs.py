@@ -7,6 +7,7 @@ import tracemalloc
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 from quantized import build
 from support import normal, randomize
@@ -52,7 +53,9 @@ def test_the_log_of_a_spectrum(path):
 
 
 @pytest.mark.parametrize(
-    ("scale", "offset"), [(1.0, 5000.0), ([1000.0, 0.001], 0.0)], ids=["offset", "unlike"]
+    ("scale", "offset"),
+    [(1.0, 5000.0), ([1000.0, 0.001], 0.0), ([0.3, 1e-5], 0.0)],
+    ids=["offset", "unlike", "within 1"],
 )
 def test_outputs_keep_their_variation(scale, offset, path):
     model = build(kseq.GRU(8), layers.Dense(2), layers.Lambda(lambda y: y * np.float32(scale) + offset))
@@ -70,6 +73,72 @@ def test_raw_sensors_keep_their_narrow_weights_in_float(write, tmp_path):
         "narrow and small weights" in str(report)
         and error_by_variation(report.path, model, SENSORS[150:]) < 0.05
     )
+
+
+@pytest.mark.parametrize("write", [export.to_tflite, export.to_onnx])
+def test_with_no_data_raw_inputs_are_not_rounded(write, tmp_path):
+    model = build(kseq.LSTM(64), layers.Dense(2))
+    weights = model.layers[0].cell.get_gate_weights()
+    blind = np.arange(68) != 64  # To the first feature, which is a thousand times the others
+    model.layers[0].cell.set_gate_weights({k: w * blind if w.ndim > 1 else w for k, w in weights.items()})
+    report = write(model, tmp_path / "model", quantize="dynamic")
+    assert report.size < 0.75 * 4 * model.count_params()
+    assert error_by_variation(report.path, model, normal(50, 9, 4) + np.float32([1000, 0, 0, 0])) < 0.05
+
+
+def test_quiet_clips_among_loud_ones_get_more_bits(path):
+    clips = normal(60, 50, 4) * np.geomspace(0.003, 1, 60, dtype="float32")[:, None, None]
+    model = build(kseq.GRU(8, use_bias=False, return_sequences=True))
+    assert "16-bit inputs and outputs" in in_integers(model, path, clips).repairs
+    assert error_by_variation(path, model, clips[:15]) < 0.1
+
+
+def test_small_values_of_a_heavy_tail_keep_their_digits(path):
+    model, x = (
+        build(kseq.GRU(8), layers.Dense(1), layers.Lambda(lambda z: ops.exp(8 * z + 3))),
+        normal(400, 9, 4),
+    )
+    in_integers(model, path, x)
+    assert np.mean(np.abs(export.load(path)(x) / model(x) - 1)) < 0.05
+
+
+def test_unlikely_words_keep_some_probability(path):
+    model, x = build(kseq.GRU(8, return_sequences=True), layers.Dense(300, "softmax")), normal(40, 9, 4)
+    model.layers[1].set_weights([3 * normal(8, 300), np.zeros(300)])
+    in_integers(model, path, x)
+    assert np.mean(np.sum(model(x) * (export.load(path)(x) == 0), -1)) < 0.005
+
+
+def test_a_score_can_pass_a_half_though_calibration_had_no_event(path):
+    model = build(layers.Dense(1, "sigmoid"))
+    model.layers[0].set_weights([np.ones((4, 1)), np.array([-3.0])])
+    x = np.eye(4, dtype="float32")[np.arange(400) % 4].reshape(40, 10, 4) * 2.5
+    in_integers(model, path, x)
+    assert export.load(path)(np.full((1, 1, 4), 2.5)) > 0.95
+
+
+def test_a_slow_state_has_the_range_of_a_long_stream(path):
+    model = build(kseq.SimpleRNN(4, "linear", return_sequences=True))
+    model.layers[0].cell.set_gate_weights(
+        {"W_a": np.hstack([0.996 * np.eye(4), 0.004 * np.eye(4)]), "b_a": np.zeros(4)}
+    )
+    levels = np.linspace(-2, 2, 50, dtype="float32")[:, None, None]
+    in_integers(model, path, levels + 0.1 * normal(50, 20, 4))
+    assert error_by_variation(path, model, levels[::7] + 0.1 * normal(8, 1500, 4)) < 0.1
+
+
+def test_a_few_windows_cover_what_others_reach(path):
+    model = build(kseq.LSTM(8), layers.Dense(1), length=16)
+    export.to_tflite(model, path, quantize="int8", calibration=normal(4, 16, 4))
+    assert error_by_variation(path, model, normal(300, 16, 4)) < 0.15
+
+
+def test_a_wide_front_end_takes_calibration_in_silence(path, capfd):
+    model, x = build(layers.Conv1D(8, 64, 16), layers.MaxPooling1D(), kseq.GRU(8)), normal(30, 400, 4)
+    capfd.readouterr()
+    export.to_tflite(model, path, quantize="dynamic", calibration=tf.RaggedTensor.from_tensor(x))
+    export.to_tflite(model, path, quantize="dynamic")
+    assert capfd.readouterr() == ("", "") and error_by_variation(path, model, x) < 0.05
 
 
 def test_quiet_frames_are_not_taken_for_padding(path):
