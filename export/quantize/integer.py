@@ -97,14 +97,13 @@ class Quantizer:
         return runaway if any(version.grid for each in versions for version in each) else None
 
     def _as_output(self, tensor: Value, plan: Plan) -> Value:
+        bits = 16 if plan.wide_outputs else plan.ports
         if not tensor.is_float or tensor.data is not None:
-            return self._in_bits(tensor, plan.ports)
+            return self._in_bits(tensor, bits)
         grid = self._first(tensor).grid
         if plan.back or (grid is None and plan.ports == 16):
             return self._on(tensor, None)
-        return self._on(
-            tensor, grid if grid and grid.bits == plan.ports else self._ranges.port_grid(tensor, plan.ports)
-        )
+        return self._on(tensor, grid if grid and grid.bits == bits else self._ranges.port_grid(tensor, bits))
 
     def _keep(self, op: Operator) -> None:
         inputs = [self._on(x, None) if x and x.is_float and x.data is None else x for x in op.inputs]
@@ -121,7 +120,7 @@ class Quantizer:
         if name == "MUL" and op.inputs[1].data is not None and self._meets_weights_only(output):
             bits = plan.products
         if name == "SOFTMAX" and self._micro and not self._ranges.readers(output):
-            bits = plan.ports  # In 16 bits, its tables take 2 kB of arena.
+            bits = 16 if plan.wide_outputs else plan.ports  # In 16 bits, its tables take 2 kB of arena.
         if not _touches_float(op) or name == "SHAPE":
             self._add(name, list(map(self._first, op.inputs)), op.outputs, op.options)
         elif name in PRODUCTS:

@@ -20,6 +20,7 @@ class Plan(NamedTuple):
     rest: int  # 32 is float.
     front: int = INTEGER
     back: int = INTEGER
+    wide_outputs: bool = False  # Whether the outputs have 16 bits, whatever the inputs have
     sparing: bool = False  # Whether narrow and small weights stay in float
 
 
@@ -35,7 +36,10 @@ _IN_FLOAT = [
 ]
 # Those that give the file that was asked for, and then the repairs.
 PLANS = {
-    "int8": ([Plan(8, 8, 8), Plan(8, 8, 16), Plan(8, 16, 16)], [Plan(16, 16, 16), *_IN_FLOAT]),
+    "int8": (
+        [Plan(8, 8, 8), Plan(8, 8, 16), Plan(8, 16, 16)],
+        [Plan(8, 16, 16, wide_outputs=True), Plan(16, 16, 16), *_IN_FLOAT],
+    ),
     "int16x8": ([Plan(16, 16, 16)], _IN_FLOAT),
 }
 

@@ -129,4 +129,6 @@ class Integers:
             )
         elif plan.ports > self.asked[0].ports:
             words.append("16-bit inputs and outputs")
+        elif plan.wide_outputs:
+            words.append("16-bit outputs")
         return words + ["float gates and states"] * (plan.rest == 32) + [_SPARING] * plan.sparing

@@ -44,7 +44,9 @@ class Runner:
         self._timed = session.metadata.get("timed", ())
         # Where a file is fixed at one row or one frame, as for a microcontroller, this class loops.
         first = next((port for port in self.inputs if port.name in self._timed), None)
-        self._frames = first.shape[1] if first and self.states else None
+        self._frames = (
+            first.shape[1] if first and (self.states or session.metadata["sequence_outputs"]) else None
+        )
         self._one_row = bool(session.metadata) and all(port.shape[:1] == (1,) for port in session.inputs)
         self._integer = any(port.scale for port in (*self.inputs, *self.outputs))
         self._checker = Checker(

@@ -199,7 +199,7 @@ def test_an_array_on_disk_is_read_in_pieces(path):
     tracemalloc.start()
     try:
         in_integers(model, path, clips, "int16x8")
-        assert tracemalloc.get_traced_memory()[1] < 160e6
+        assert tracemalloc.get_traced_memory()[1] < 4 * clips.size  # Less than one copy in float32
     finally:
         tracemalloc.stop()
 
