@@ -1,6 +1,5 @@
 """What a model takes: its inputs' names, shapes and dtypes, and valid random values for them."""
 
-import functools
 import inspect
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -176,8 +175,10 @@ class ModelInputs:
             return
 
 
-# Compiles nothing, so it suits a few eager steps.
-stepwise = functools.partial(plain.run, scan=plain.unrolled)
+def stepwise(job: engine.Job, operands: engine.Operands) -> engine.Result:
+    """Compiles nothing, so it suits a few steps. A sequence within a frame may have a free length."""
+    steps = keras.tree.flatten(operands.x)[0].shape[1]
+    return plain.run(job, operands, plain.unrolled if isinstance(steps, int) and steps else None)
 
 
 def _declared(model: Any) -> Any:
