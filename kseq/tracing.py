@@ -14,6 +14,7 @@ from kseq.cells import Cell
 from kseq.engine import plain
 from kseq.engine.backend import backend
 from kseq.layers import RNN, Bidirectional, Recurrent
+from kseq.layers.folding import leading_sizes
 from kseq.private.keras import children
 
 
@@ -21,6 +22,7 @@ class Trace(dict[str, np.ndarray]):
     """Maps the name of each gate and state to its values, of shape (batch, time, width).
 
     `gates` and `states` hold the two kinds apart. `masks` has, under the same names, which steps were valid.
+    A layer that is given leading axes keeps them: (batch, ..., time, width).
     """
 
     def __init__(self) -> None:
@@ -41,6 +43,7 @@ class _Run(NamedTuple):
     place: _Place
     job: engine.Job
     operands: engine.Operands
+    leading: tuple[int, ...]  # The axes that the operands' rows are folded from.
 
 
 def trace(layer: keras.layers.Layer, x: Any, **call_arguments: Any) -> Trace:
@@ -60,15 +63,14 @@ def trace(layer: keras.layers.Layer, x: Any, **call_arguments: Any) -> Trace:
             for name, leaves in zip(names, map(keras.tree.flatten, states), strict=True)
             for index, leaf in enumerate(leaves)
         }
-        order = slice(None, None, -1 if run.place.flipped else 1)
         for kind, values in (
             (result.gates, {k: select(run.operands.mask, v) for k, v in gates.items()}),
             (result.states, states),
         ):
             for name, value in values.items():
                 key = _joined(run.place.path, name)
-                result[key] = kind[key] = ops.convert_to_numpy(value)[:, order]
-                result.masks[key] = _valid(run)[:, order]
+                result[key] = kind[key] = _as_shown(run, ops.convert_to_numpy(value))
+                result.masks[key] = _as_shown(run, _valid(run))
     return result
 
 
@@ -109,20 +111,20 @@ def _runs(layer: keras.layers.Layer, x: Any, call_arguments: dict[str, Any]) -> 
     calls = []
 
     def note(job: engine.Job, operands: engine.Operands) -> engine.Result:
-        calls.append((job, operands))
+        calls.append((job, operands, leading_sizes(keras.tree.flatten(operands.x)[0])))
         return plain.run(job, operands)
 
     with keras.StatelessScope(), engine.override(note):  # The scope discards changes to carried states.
         layer(x, **call_arguments)
     places, runs, uses, names = _places(layer), [], Counter[int](), Counter[str]()
-    for job, operands in calls:
+    for job, operands, leading in calls:
         # Layers may share a cell, and a layer may be called more than once.
         if candidates := [place for place in places if place.layer.cell is job.cell]:
             place = candidates[uses[id(job.cell)] % len(candidates)]
             path = f"{place.path}#{names[place.path] + 1}" if names[place.path] else place.path
             uses[id(job.cell)] += 1
             names[place.path] += 1
-            runs.append(_Run(place._replace(path=path), job, operands))
+            runs.append(_Run(place._replace(path=path), job, operands, leading))
     return runs
 
 
@@ -162,6 +164,11 @@ def _valid(run: _Run) -> np.ndarray:
     if run.operands.mask is None:
         return np.ones(keras.tree.flatten(run.operands.x)[0].shape[:2], bool)
     return ops.convert_to_numpy(run.operands.mask)
+
+
+def _as_shown(run: _Run, values: np.ndarray) -> np.ndarray:
+    """Values of shape (rows, time, ...), with the leading axes and the order of the layer's output."""
+    return values[:, :: -1 if run.place.flipped else 1].reshape(*run.leading, *values.shape[1:])
 
 
 def _joined(path: str, name: str) -> str:

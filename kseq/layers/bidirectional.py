@@ -83,9 +83,14 @@ class Bidirectional(Recurrent):
     def parts(self) -> Sequence[RNN]:
         return self.forward_layer, self.backward_layer
 
+    @property
+    def takes_vectors(self) -> bool:
+        return any(part.takes_vectors for part in self.parts)
+
     def build(
         self, sequences_shape: Shape, initial_state_shape: Any = None, constants_shape: Any = None
     ) -> None:
+        sequences_shape, constants_shape = self.folded_shapes(sequences_shape, constants_shape)
         for part in self.parts:
             part.build(sequences_shape, constants_shape=constants_shape)
         self.output_shape_for(sequences_shape, self.return_sequences)

@@ -7,9 +7,10 @@ import keras
 from keras import ops
 
 from kseq.base.arguments import SavesArguments
-from kseq.base.trees import Shape, Tensor
+from kseq.base.trees import Shape, Tensor, map_tensors
 from kseq.cells.cell import Cell, refuse_keras_weights
 from kseq.engine import Execution
+from kseq.layers.folding import Folding, leading_sizes
 from kseq.layers.start import with_rows
 from kseq.private.keras import layers_in
 
@@ -32,6 +33,11 @@ class Recurrent(SavesArguments):
         """The recurrent layers directly inside this one, in the order of their states."""
         return ()
 
+    @property
+    def takes_vectors(self) -> bool:
+        """Whether a frame is known to be one vector, so that further axes can only come before time."""
+        return False
+
     def sweep(
         self,
         sequences: Tensor,
@@ -41,7 +47,7 @@ class Recurrent(SavesArguments):
         training: bool,
         return_sequences: bool,
     ) -> tuple[Any, list[Any]]:
-        """The output and the final states, from arguments that have been checked."""
+        """The output and the final states, from arguments that have been checked. Time is axis 1."""
         raise NotImplementedError
 
     def output_shape_for(self, sequences_shape: Shape, return_sequences: bool) -> Any:
@@ -117,33 +123,104 @@ class Recurrent(SavesArguments):
                 "put a Masking layer first."
             )
         self.check_rank(first.shape)
-        mask = self.checked_mask(masks[0], first) if masks else None
-        state = self.checked_state(initial_state, first.shape[0])
-        output, states = self.sweep(
+        leading = self.leading_shape(first.shape)
+        mask = self.checked_mask(masks[0], first, len(leading)) if masks else None
+        state = self.checked_state(initial_state, *leading)
+        sweep = self.sweep if len(leading) == 1 else self.sweep_folded
+        output, states = sweep(
             sequences, state, mask, as_list(constants), bool(training), self.return_sequences
         )
         return self.packed(output, states)
 
+    def sweep_folded(
+        self,
+        sequences: Tensor,
+        state: Sequence[Any] | None,
+        mask: Tensor | None,
+        constants: Sequence[Tensor],
+        training: bool,
+        return_sequences: bool,
+    ) -> tuple[Any, list[Any]]:
+        """`sweep` over (batch, ..., time, features). Every other tensor has the same leading axes."""
+        # For its checks.
+        self.folded_shapes(*map_tensors(lambda x: tuple(x.shape), (sequences, list(constants))))
+        folding = Folding(sequences)
+        with folding.under_way():
+            result = self.sweep(
+                *folding.fold((sequences, state, mask, constants)), training, return_sequences
+            )
+        return folding.unfold(result)
+
     def compute_mask(self, sequences: Any, mask: Any) -> Any:
-        mask = keras.tree.flatten(mask)[0] if self.return_sequences else None
+        mask = keras.tree.flatten(mask)[0]
         if mask is not None:
-            mask = self.output_mask_for(_as_mask(mask))
+            first = keras.tree.flatten(sequences)[0]
+            time = len(self.leading_shape(getattr(first, "shape", ()))) or 1
+            if self.return_sequences:
+                mask = self.output_mask_for(_as_mask(mask, time))
+            else:  # A sequence with no valid step, such as a word of padding, is a masked step further on.
+                mask = ops.any(_as_mask(mask, time), axis=time) if time > 1 else None
         return self.packed((mask, mask) if self.output_count > 1 else mask, [None] * len(self.state_names))
 
     def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Any = None) -> Any:
-        states = keras.tree.map_structure(lambda spec: spec.shape, self.state_specs(sequences_shape[0]))
-        return self.packed(self.output_shape_for(sequences_shape, self.return_sequences), states)
+        specs = self._state_specs_for(self.leading_shape(shapes_in(sequences_shape)[0]))
+        return self.packed(self._output_shape(sequences_shape), map_tensors(lambda spec: spec.shape, specs))
 
     def compute_output_spec(
         self, sequences: Any, initial_state: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         first = keras.tree.flatten(sequences)[0]
         self.check_rank(first.shape)
-        self.checked_state(initial_state, first.shape[0])
-        shapes = keras.tree.map_structure(lambda tensor: tensor.shape, sequences)
-        shape = self.output_shape_for(shapes, self.return_sequences)
+        leading = self.leading_shape(first.shape)
+        self.checked_state(initial_state, *leading)
+        shape = self._output_shape(keras.tree.map_structure(lambda tensor: tensor.shape, sequences))
         output = keras.tree.map_shape_structure(lambda s: keras.KerasTensor(s, self.compute_dtype), shape)
-        return self.packed(output, self.state_specs(first.shape[0]))
+        return self.packed(output, self._state_specs_for(leading))
+
+    def _output_shape(self, sequences_shape: Any) -> Any:
+        leading = self.leading_shape(shapes_in(sequences_shape)[0])
+        shape = self.output_shape_for(self.folded_shapes(sequences_shape)[0], self.return_sequences)
+        if len(leading) == 1:
+            return shape
+        return keras.tree.map_shape_structure(lambda folded: (*leading, *folded[1:]), shape)
+
+    def _state_specs_for(self, leading: Shape) -> list[Any]:
+        specs = self.state_specs(leading[0])
+        if len(leading) == 1:
+            return specs
+        return map_tensors(lambda spec: keras.KerasTensor((*leading, *spec.shape[1:]), spec.dtype), specs)
+
+    def leading_shape(self, shape: Shape) -> Shape:
+        """The axes before time, in an input of this shape. Unless a frame is a vector, that is the batch."""
+        shape = tuple(shape)
+        if len(shape) < 4 or not self.takes_vectors:
+            return shape[:1]
+        if self.stateful:
+            raise ValueError(
+                f"{self.name!r} is stateful, so it takes only sequences of rank 3, shaped (batch, time, "
+                f"features). Received shape {shape}. Reshape the axes before time into the batch, or carry "
+                "the state with `initial_state` and `return_state`."
+            )
+        return shape[:-2]
+
+    def folded_shapes(self, sequences_shape: Any, constants_shape: Any = None) -> tuple[Any, Any]:
+        """The shapes that `sweep` sees, when a call is given these."""
+        shapes = shapes_in(sequences_shape)
+        leading = self.leading_shape(shapes[0])
+        if len(leading) < 2:
+            return sequences_shape, constants_shape
+        if len(shapes) > 1:
+            raise ValueError(
+                f"{self.name!r} takes one tensor, shaped (batch, ..., time, features). Received shapes "
+                f"{shapes}. Pass a state as `initial_state=`."
+            )
+        constants = shapes_in(constants_shape)
+        if not all(compatible(shape[: len(leading)], leading) for shape in constants):
+            raise ValueError(
+                f"The `constants` of {self.name!r} must start with the axes that its input has before time, "
+                f"here {leading}. Received shapes {constants}. Repeat a shared one along the axes it lacks."
+            )
+        return (None, *shapes[0][-2:]), [(None, *shape[len(leading) :]) for shape in constants]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         refuse_keras_weights(self, weights)
@@ -152,9 +229,9 @@ class Recurrent(SavesArguments):
     def check_rank(self, shape: Shape) -> None:
         if len(shape) < 3:
             raise ValueError(
-                f"{self.name!r} takes sequences of rank 3, shaped (batch, time, features). Received rank "
-                f"{len(shape)}, shape {tuple(shape)}. Add an axis for one feature with `x[..., None]`, and "
-                "put token ids through an Embedding."
+                f"{self.name!r} takes sequences of rank 3 or more, shaped (batch, ..., time, features). "
+                f"Received rank {len(shape)}, shape {tuple(shape)}. Add an axis for one feature with "
+                "`x[..., None]`, and put token ids through an Embedding."
             )
 
     def regularize(self, part: "Recurrent", output: Any) -> None:
@@ -162,7 +239,7 @@ class Recurrent(SavesArguments):
         if part.activity_regularizer is not None:
             for tensor in keras.tree.flatten(output):
                 loss = part.activity_regularizer(tensor)
-                self.add_loss(ops.divide_no_nan(loss, ops.cast(ops.shape(tensor)[0], loss.dtype)))
+                self.add_loss(ops.divide_no_nan(loss, ops.cast(leading_sizes(tensor)[0], loss.dtype)))
 
     def states_by_part(self, state: Sequence[Any] | None) -> list[list[Any] | None]:
         rest = iter(state or ())
@@ -177,19 +254,20 @@ class Recurrent(SavesArguments):
             return output
         return (*output, *states) if self.output_count > 1 else (output, *states)
 
-    def checked_mask(self, mask: Tensor, x: Tensor) -> Tensor:
-        mask = _as_mask(mask)
-        if not compatible(mask.shape, x.shape[:2]):
+    def checked_mask(self, mask: Tensor, x: Tensor, time_axis: int = 1) -> Tensor:
+        mask, wanted = _as_mask(mask, time_axis), tuple(x.shape)[: time_axis + 1]
+        if not compatible(mask.shape, wanted):
+            axes = "(batch, time)" if time_axis == 1 else "(batch, ..., time)"
             raise ValueError(
-                f"The `mask` of {self.name!r} must have shape (batch, time), here {tuple(x.shape[:2])}. "
+                f"The `mask` of {self.name!r} must have shape {axes}, here {wanted}. "
                 f"Received shape {tuple(mask.shape)}."
             )
         return mask
 
-    def checked_state(self, initial_state: Any, batch: int | None) -> list[Any] | None:
+    def checked_state(self, initial_state: Any, *leading: int | None) -> list[Any] | None:
         if initial_state is None:
             return None
-        given, specs = keras.tree.flatten(initial_state), self.state_specs(batch)
+        given, specs = keras.tree.flatten(initial_state), self._state_specs_for(leading)
         expected = keras.tree.flatten(specs)
         if len(given) != len(expected):
             raise ValueError(
@@ -205,14 +283,21 @@ class Recurrent(SavesArguments):
         return keras.tree.pack_sequence_as(specs, given)
 
 
-def _as_mask(mask: Tensor) -> Tensor:
-    if len(mask.shape) == 3 and mask.shape[2] == 1:
-        mask = ops.squeeze(mask, 2)
+def _as_mask(mask: Tensor, time_axis: int) -> Tensor:
+    if len(mask.shape) == time_axis + 2 and mask.shape[-1] == 1:
+        mask = ops.squeeze(mask, time_axis + 1)
     return mask if keras.backend.standardize_dtype(mask.dtype) == "bool" else ops.cast(mask, "bool")
 
 
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def shapes_in(tree: Any) -> list[Shape]:
+    shapes: list[Shape] = []
+    if tree:
+        keras.tree.map_shape_structure(lambda shape: shapes.append(tuple(shape)), tree)
+    return shapes
 
 
 def compatible(shape: Shape, other: Shape) -> bool:

@@ -12,7 +12,7 @@ from kseq.base.trees import Shape, Tensor, map_tensors, select
 from kseq.cells import precision
 from kseq.cells.cell import Cell
 from kseq.engine.backend import backend
-from kseq.layers.recurrent import Recurrent, compatible
+from kseq.layers.recurrent import Recurrent, compatible, shapes_in
 from kseq.layers.start import Start, state_specs
 from kseq.private.keras import layers_in
 
@@ -26,6 +26,7 @@ LOOP_OPTIONS = (
     "zero_output_for_mask",
 )
 _OPTIONS = *LOOP_OPTIONS, "state_initializer", "trainable_state", "recompute"
+_KERAS_CELLS = keras.layers.SimpleRNNCell, keras.layers.GRUCell, keras.layers.LSTMCell
 
 
 class Pending(NamedTuple):
@@ -38,7 +39,7 @@ class Pending(NamedTuple):
 
 @register
 class RNN(Recurrent):
-    """Runs `cell` over sequences of shape (batch, time, features).
+    """Runs `cell` over sequences of shape (batch, time, features), or (batch, ..., time, features).
 
     `cell` is a kseq cell, or any Keras cell, which runs at ordinary speed. The arguments that
     `keras.layers.RNN` has mean the same here. Beyond those:
@@ -50,6 +51,9 @@ class RNN(Recurrent):
 
     A call takes `initial_state`, `mask`, `training` and `constants`: float tensors with the batch as their
     first axis, which the cell sees at every step.
+
+    Axes between the batch and time hold separate sequences, and states, masks and constants have them too.
+    A Keras cell of your own is instead given frames of several axes: its time is always axis 1.
     """
 
     def __init__(
@@ -96,19 +100,24 @@ class RNN(Recurrent):
     def current_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _OPTIONS}
 
+    @property
+    def takes_vectors(self) -> bool:
+        return _takes_vectors(self.cell)
+
     def build(
         self, sequences_shape: Any, initial_state_shape: Any = None, constants_shape: Any = None
     ) -> None:
         if self.start is not None:
             return
-        shapes = _shapes_in(sequences_shape)
+        sequences_shape, constants_shape = self.folded_shapes(sequences_shape, constants_shape)
+        shapes = shapes_in(sequences_shape)
         self.check_rank(shapes[0])
         if self.stateful and shapes[0][0] is None:
             raise ValueError(
                 f"{self.name!r} is stateful, so it needs a fixed batch size. Give the model's input one, "
                 "as in `keras.Input(batch_shape=(32, None, features))`."
             )
-        self._constant_shapes = tuple(_shapes_in(constants_shape))
+        self._constant_shapes = tuple(shapes_in(constants_shape))
         if isinstance(self.cell, Cell):
             self._check_input(shapes)
             if not self.cell.built:
@@ -163,7 +172,7 @@ class RNN(Recurrent):
             self.start.reset(rows)
 
     def output_shape_for(self, sequences_shape: Any, return_sequences: bool) -> Any:
-        shapes = _shapes_in(sequences_shape)
+        shapes = shapes_in(sequences_shape)
         leading = shapes[0][: 2 if return_sequences else 1]
         if isinstance(self.cell, Cell):
             self._check_input(shapes)
@@ -179,7 +188,7 @@ class RNN(Recurrent):
         return keras.tree.map_structure(lambda spec: (*leading, *spec.shape[1:]), output)
 
     def output_mask_for(self, mask: Tensor | None) -> Tensor | None:
-        return ops.flip(mask, 1) if self.go_backwards and mask is not None else mask
+        return ops.flip(mask, len(mask.shape) - 1) if self.go_backwards and mask is not None else mask
 
     def sweep(
         self,
@@ -296,11 +305,11 @@ class RNN(Recurrent):
             )
 
 
-def _shapes_in(tree: Any) -> list[Shape]:
-    shapes: list[Shape] = []
-    if tree:
-        keras.tree.map_shape_structure(lambda shape: shapes.append(tuple(shape)), tree)
-    return shapes
+def _takes_vectors(cell: Any) -> bool:
+    if type(cell) is keras.layers.StackedRNNCells:
+        return _takes_vectors(cell.cells[0])
+    # Any other cell, even a subclass of Keras's, may take frames of several axes, as a ConvLSTM's does.
+    return isinstance(cell, Cell) or type(cell) in _KERAS_CELLS
 
 
 def _started(pending: Pending) -> Tensor | None:

@@ -84,11 +84,16 @@ class Stacked(Recurrent):
     def parts(self) -> Sequence[Recurrent]:
         return self.layers
 
+    @property
+    def takes_vectors(self) -> bool:
+        return self.layers[0].takes_vectors
+
     def build(
         self, sequences_shape: Shape, initial_state_shape: Any = None, constants_shape: Any = None
     ) -> None:
         if self.built:
             return
+        sequences_shape, constants_shape = self.folded_shapes(sequences_shape, constants_shape)
         shape = tuple(sequences_shape)
         for index, layer in enumerate(self.layers):
             layer.build(shape, constants_shape=constants_shape)

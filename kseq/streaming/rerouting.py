@@ -13,7 +13,7 @@ from kseq import engine
 from kseq.base.trees import Tensor, map_tensors, select
 from kseq.base.walking import accepted, any_layer_has
 from kseq.cells import Cell
-from kseq.layers import RNN
+from kseq.layers import RNN, Recurrent
 from kseq.private.keras import (
     CONV_CALL,
     RNN_CALL,
@@ -73,6 +73,7 @@ class Rerouting:
             **fewer_checks(),
             RNN_CALL: self._keras_rnn,
             (RNN, "sweep"): self._kseq_rnn,
+            (Recurrent, "sweep_folded"): self._within_frames,
             TIME_DISTRIBUTED_CALL: self._time_distributed,
             CONV_CALL: self._convolution,
             ZERO_PADDING_CALL: self._zero_padding,
@@ -141,6 +142,23 @@ class Rerouting:
         )
         output, state = self._run(layer, job, sequences, mask, state, constants, at_zero)
         return map_tensors(lambda value: ops.cast(value, layer.compute_dtype), output), state
+
+    def _within_frames(
+        self,
+        original: Callable[..., Any],
+        layer: Recurrent,
+        sequences: Tensor,
+        state: Any,
+        mask: Tensor | None,
+        constants: Sequence[Tensor],
+        training: bool,
+        return_sequences: bool,
+    ) -> tuple[Any, list[Any]]:
+        """The stream's time is one of the layer's leading axes, so each frame holds whole sequences."""
+        if self._carried is not None:
+            _require_no_dropout(layer, training)
+        with redirect(Rerouting(self._cells).replacements()):
+            return original(layer, sequences, state, mask, constants, training, return_sequences)
 
     def _run(
         self,

@@ -192,7 +192,6 @@ def test_options_are_read_from_the_layer_and_set_on_the_cell():
         (lambda: kseq.Stacked([kseq.GRUCell(4)]), "`layers`"),
         (lambda: kseq.Stacked([kseq.GRU(4), kseq.GRU(5)], residual=True)(X), "residual"),
         (lambda: kseq.LSTM(4)(X[0]), r"rank 3.*\(6, 3\)"),
-        (lambda: kseq.LSTM(4)(X[None]), r"rank 3.*\(1, 5, 6, 3\)"),
         (lambda: kseq.Stacked([kseq.GRU(4)])(keras.Input((3,))), "rank 3"),
         (lambda: ready(kseq.Bidirectional(kseq.GRU(4)))(X[0]), "rank 3"),
         (lambda: kseq.LSTM(4)(keras.Input((None, None))), "number of features"),
