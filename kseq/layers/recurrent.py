@@ -142,8 +142,7 @@ class Recurrent(SavesArguments):
         return_sequences: bool,
     ) -> tuple[Any, list[Any]]:
         """`sweep` over (batch, ..., time, features). Every other tensor has the same leading axes."""
-        # For its checks.
-        self.folded_shapes(*map_tensors(lambda x: tuple(x.shape), (sequences, list(constants))))
+        self.folded_shapes(*map_tensors(_known_shape, (sequences, list(constants))))  # For its checks.
         folding = Folding(sequences)
         with folding.under_way():
             result = self.sweep(
@@ -152,7 +151,7 @@ class Recurrent(SavesArguments):
         return folding.unfold(result)
 
     def compute_mask(self, sequences: Any, mask: Any) -> Any:
-        mask = keras.tree.flatten(mask)[0]
+        mask = None if mask is None else keras.tree.flatten(mask)[0]
         if mask is not None:
             first = keras.tree.flatten(sequences)[0]
             time = len(self.leading_shape(getattr(first, "shape", ()))) or 1
@@ -287,6 +286,11 @@ def _as_mask(mask: Tensor, time_axis: int) -> Tensor:
     if len(mask.shape) == time_axis + 2 and mask.shape[-1] == 1:
         mask = ops.squeeze(mask, time_axis + 1)
     return mask if keras.backend.standardize_dtype(mask.dtype) == "bool" else ops.cast(mask, "bool")
+
+
+def _known_shape(x: Tensor) -> Shape:
+    """With `None` for a free size, where JAX has a symbol."""
+    return tuple(size if isinstance(size, int) else None for size in x.shape)
 
 
 def as_list(value: Any) -> list[Any]:
