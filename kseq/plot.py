@@ -17,11 +17,15 @@ except ImportError as error:
 
 
 def gates(
-    trace: Trace, row: int = 0, names: Sequence[str] | None = None, labels: Sequence[str] | None = None
+    trace: Trace,
+    row: int | tuple[int, ...] = 0,
+    names: Sequence[str] | None = None,
+    labels: Sequence[str] | None = None,
 ) -> Any:
     """A heat map of units against time for each gate and state in a `kseq.trace`, or for those in `names`.
 
-    `row` picks the sequence of the batch, and `labels` name its steps. Masked steps are grey.
+    `row` picks the sequence of the batch, and `labels` name its steps. Masked steps are grey. For a layer
+    with leading axes, `row` has an index for each, as in `(sentence, word)`.
     """
     if not isinstance(trace, Trace):
         raise ValueError(
@@ -30,9 +34,18 @@ def gates(
     names = list(trace if names is None else names)
     if not names or set(names) - trace.keys():
         raise ValueError(f"`names` must be among {list(trace)}. Received: names={names}")
-    batch, steps = trace[names[0]].shape[:2]
-    if not -batch <= row < batch:
-        raise ValueError(f"`row` must be an index into a batch of {batch}. Received: row={row}")
+    index = row if isinstance(row, tuple) else (row,)
+    for name in names:
+        leading = trace.masks[name].shape[:-1]
+        if len(index) != len(leading):
+            raise ValueError(
+                f"`row` must have an index for each axis that {name!r} has before time, {leading}. Received: "
+                f"row={row}. Use `names` to plot layers with other axes apart."
+            )
+        if not all(-size <= at < size for at, size in zip(index, leading, strict=True)):
+            batch = " by ".join(map(str, leading))
+            raise ValueError(f"`row` must be an index into a batch of {batch}. Received: row={row}")
+    steps = trace.masks[names[0]].shape[-1]
     _check_labels("labels", labels, steps)
     figure, panels = pyplot.subplots(
         len(names), figsize=(8, 0.6 + 1.25 * len(names)), sharex=True, squeeze=False, layout="constrained"

@@ -5,12 +5,13 @@ from typing import Any
 
 import keras
 
-from kseq.base.trees import Tensor
+from kseq.base.trees import Shape, Tensor
 from kseq.base.walking import any_layer_has, describe
 from kseq.cells import Cell
 from kseq.convert import cells, masks, rebuilding, stock
 from kseq.convert.twin import directions
 from kseq.layers import Recurrent, Stacked
+from kseq.layers.recurrent import shapes_in
 from kseq.private.keras import built_shape, get_keras_mask, layers_in, set_keras_mask
 
 
@@ -39,6 +40,8 @@ class _Exporter(rebuilding.Rebuilder):
             return cells.converted(layer, cells.keras_class)
         if isinstance(layer, masks.KerasMasks):
             return _with_quirks(layer)
+        if isinstance(layer, Recurrent) and (shapes := shapes_in(built_shape(layer))):
+            _refuse_leading_axes(layer, shapes[0])
         if isinstance(layer, Stacked):
             return self._stack_alone(layer)
         if isinstance(layer, masks.DropMask):
@@ -67,6 +70,7 @@ class _Exporter(rebuilding.Rebuilder):
         if given.get("constants") is not None:
             raise ValueError(f"Cannot convert {describe(operation)}: Keras's layers take no `constants`.")
         x, state = given["sequences"], given.get("initial_state")
+        _refuse_leading_axes(operation, keras.tree.flatten(x)[0].shape)
         candidates = keras.tree.flatten([given.get("mask"), given.get("sequences_mask"), get_keras_mask(x)])
         mask = next((mask for mask in candidates if mask is not None), None)
         options = {"training": given["training"]} if given.get("training") else {}
@@ -147,6 +151,14 @@ class _Exporter(rebuilding.Rebuilder):
         while self._names.setdefault(layer.name, layer) is not layer:
             layer.name = f"{layer.name}_{len(self._names)}"
         return layer
+
+
+def _refuse_leading_axes(layer: Recurrent, shape: Shape) -> None:
+    if len(layer.leading_shape(shape)) > 1:
+        raise ValueError(
+            f"Cannot convert {describe(layer)}: its input has shape {tuple(shape)}, and Keras's layers take "
+            "no axes between the batch and time. Build the model with the layer in `TimeDistributed`."
+        )
 
 
 def _with_quirks(wrapper: masks.KerasMasks) -> Any:

@@ -4,10 +4,11 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from matplotlib import pyplot
 from support import assert_close, differentiator, mixed_mask, normal, randomize
 
 import kseq
-from kseq import export
+from kseq import export, plot
 
 X, MASK = normal(2, 3, 4, 3), mixed_mask(6, 4).reshape(2, 3, 4)  # One sequence is padding alone.
 LETTERS = (np.random.default_rng(0).integers(1, 9, MASK.shape) * MASK).astype("int32")
@@ -87,7 +88,7 @@ def test_a_learned_state_starts_every_sequence():
 
 def test_gradients_are_a_loop_s_on_the_default_path(default_path):
     layer, weights = built(kseq.GRU(2)), normal(2, 3, 2)
-    _, (*gradients,) = differentiator(layer)([weights], X, MASK)
+    _, gradients = differentiator(layer)([weights], X, MASK)
     with kseq.use_path("plain"):
         run = differentiator(layer)
         each = [run([weights[:, i]], X[:, i], MASK[:, i])[1] for i in range(3)]
@@ -118,6 +119,18 @@ def test_a_model_of_free_sizes_masks_empty_words_trains_and_is_saved(tmp_path):
     loaded = keras.models.load_model(tmp_path / "model.keras")
     for ids in LETTERS, LETTERS[:1, :2, :1]:
         assert_close(loaded(ids), tagged(model, ids))
+
+
+def test_a_layer_of_one_s_own_around_it_finds_its_shape_by_tracing():
+    class Around(layers.Layer):
+        def build(self, shape):
+            self.inner = built(kseq.Bidirectional(kseq.GRU(2, return_sequences=True)), shape)
+
+        def call(self, x):
+            return self.inner(x)
+
+    for shape in (None, None, 3), (5, None, 3), (None, 4, 3):
+        assert Around()(keras.Input(shape)).shape == (None, *shape[:2], 4)
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 4, 3), (2, 0, 4, 3), (2, 3, 0, 3)])
@@ -176,6 +189,13 @@ def test_a_trace_has_the_leading_axes():
         assert_close(trace.masks[name], MASK[..., ::-1])
 
 
+def test_a_plot_shows_one_sequence():
+    trace = kseq.trace(built(kseq.GRU(2)), X)
+    figure = plot.gates(trace, (1, 2), ["hidden"])
+    assert_close(figure.axes[0].images[0].get_array().data, trace["hidden"][1, 2].T)
+    pyplot.close(figure)
+
+
 def test_a_stream_carries_nothing_for_a_layer_within_each_frame():
     model = tagger()
     stream = kseq.Stream(model)
@@ -213,7 +233,10 @@ def test_a_file(ending, streaming, tmp_path):
         (lambda: kseq.GRU(2)(X, initial_state=normal(2, 2)), r"`initial_state`.*\(2, 3, 2\).*\(2, 2\)"),
         (lambda: kseq.RNN(AddsRows(3))(X, constants=normal(2, 5, 3)), r"`constants`.*\(2, 3\).*\(2, 5, 3\)"),
         (lambda: kseq.GRU(2)([X, normal(2, 3, 2)]), "initial_state="),
-        (lambda: kseq.GRU(2, unroll=True)(X[0, 0]), "rank 3 or more"),
+        (lambda: kseq.GRU(2)(X[0, 0]), "rank 3 or more"),
+        (lambda: kseq.to_keras(built(kseq.RNN(kseq.GRUCell(2)))), "TimeDistributed"),
+        (lambda: kseq.to_keras(tagger()), "'letters'.*TimeDistributed"),
+        (lambda: plot.gates(kseq.trace(kseq.GRU(2), X)), r"`row`.*\(2, 3\)"),
     ],
 )
 def test_an_error_names_its_cause(action, cause):
