@@ -102,6 +102,14 @@ def _all(add: Builder, op: Operator, x: Value, axes: Value) -> Value:
     return add("LOGICAL_NOT", _any(add, op, add("LOGICAL_NOT", x), axes))
 
 
+def _largest_of_all(add: Builder, op: Operator, x: Value, axes: Value) -> Value | None:
+    if math.prod(op.outputs[0].shape) > 1 or len(x.shape) < 3:
+        return None
+    row, table = add.reshape(x, (1, math.prod(x.shape))), options("Reducer", keepDims=False)
+    largest = add("REDUCE_MAX", row, constant([1], "int32"), shape=(1,), table=table)
+    return add.reshape(largest, op.outputs[0].shape)
+
+
 def _relu(add: Builder, op: Operator, x: Value) -> Value | None:
     table = options("Add", fusedActivationFunction=_RELU, potScaleInt16=False)
     return add("ADD", x, constant(0, x.dtype, x.grid), like=op.outputs[0], table=table) if x.grid else None
@@ -190,6 +198,7 @@ _RULES: dict[str, Rule] = {
     "PACK": _pack,
     "REDUCE_ALL": _all,
     "REDUCE_ANY": _any,
+    "REDUCE_MAX": _largest_of_all,
     "RELU": _relu,
     "REVERSE_V2": _reverse,
     "SOFTMAX": _flat_softmax,
