@@ -20,6 +20,7 @@ _TYPES = {
 _TYPE_CODES = {dtype: code for code, dtype in _TYPES.items()}
 _OPERANDS = {"SPLIT": 1, "FILL": 1, "SELECT": 1, "SELECT_V2": 1, "EMBEDDING_LOOKUP": 1}
 _OPERANDS |= {"TRANSPOSE_CONV": 2, "SPARSE_TO_DENSE": 2}
+EXACT = b"exact"  # The name of a constant that is never rounded, such as a Fourier basis
 
 
 class Grid(NamedTuple):
@@ -47,6 +48,7 @@ class Value:
     data: np.ndarray | None = None
     signature: tuple[int, ...] | None = None  # The shape again, with -1 where a size may change.
     grid: Grid | None = None
+    is_exact: bool = False
 
     @property
     def is_float(self) -> bool:
@@ -158,7 +160,7 @@ def tensor_data(model: Any, tensor: Any) -> np.ndarray | None:
 
 
 def write(network: Network) -> bytes:
-    """The smallest file for `network`: equal constants share a buffer, and only ports have names."""
+    """The smallest file for `network`: equal constants share a buffer, and few tensors have names."""
     network = _with_distinct_ports(network)
     model, graph = schema.ModelT(), schema.SubGraphT()
     model.version, model.subgraphs = 3, [graph]
@@ -200,6 +202,7 @@ def write_tensor(tensor: Value, buffer: int) -> Any:
     entry = schema.TensorT()
     entry.shape, entry.type, entry.buffer = list(tensor.shape), _TYPE_CODES[tensor.dtype], buffer
     entry.shapeSignature = tensor.signature and list(tensor.signature)
+    entry.name = EXACT if tensor.is_exact else None
     if grid := tensor.grid:
         entry.quantization = schema.QuantizationParametersT()
         entry.quantization.scale = np.atleast_1d(grid.scale).astype("float32")
@@ -214,7 +217,7 @@ def read_tensor(model: Any, tensor: Any) -> Value:
     if tensor.type not in _TYPES:  # Strings and handles
         return Value(shape, np.dtype(object), None, signature)
     data = np.zeros(shape, _TYPES[tensor.type]) if 0 in shape else tensor_data(model, tensor)
-    return Value(shape, _TYPES[tensor.type], data, signature, _read_grid(tensor))
+    return Value(shape, _TYPES[tensor.type], data, signature, _read_grid(tensor), tensor.name == EXACT)
 
 
 def _read_grid(tensor: Any) -> Grid | None:

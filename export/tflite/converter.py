@@ -8,13 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 from kseq.export.errors import ExportError, ToolFailure
-from kseq.export.network import flatbuffer
+from kseq.export.network import flatbuffer, ir
 from kseq.export.runtime.worker import isolated
 from kseq.export.tflite import loop
-from kseq.export.trace import substitutes
+from kseq.export.trace import spectra, substitutes
 from kseq.export.trace.graph import Graph
 from kseq.export.trace.subject import Subject
 from kseq.private.tensorflow import ConverterError, convert_graphdef, graph_nodes
+
+_PRODUCTS = "FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D"
 
 
 def build(subject: Subject) -> bytes:
@@ -55,13 +57,26 @@ def _convert(graph: Graph, metadata: Mapping[str, Any] | None) -> bytes:
     except ConverterError as error:
         raise _explained(str(error)) from error
     model = flatbuffer.read(content)
-    for subgraph in model.subgraphs:  # The converter's names grow with each fusion, to more than the weights.
-        for tensor in subgraph.tensors:
-            tensor.name = None
+    for subgraph in model.subgraphs:
+        _drop_names(model, subgraph)
     flatbuffer.sign(model, [port.name for port in graph.inputs], [port.name for port in graph.outputs])
     if metadata is not None:
         flatbuffer.set_metadata(model, metadata)
     return flatbuffer.write(model)
+
+
+def _drop_names(model: Any, subgraph: Any) -> None:
+    """They grow with each fusion, to more than the weights. Only the bases of transforms get a mark."""
+    tensors, names, exact = subgraph.tensors, flatbuffer.operator_names(model), set()
+    for operator in subgraph.operators or ():
+        if names[operator.opcodeIndex] in _PRODUCTS:
+            # A fusion may rename either the weights or the result.
+            weights, result = tensors[operator.inputs[1]], tensors[operator.outputs[0]]
+            is_constant = ir.tensor_data(model, weights) is not None
+            if is_constant and any(spectra.is_exact(x.name.decode()) for x in (weights, result)):
+                exact.add(operator.inputs[1])
+    for index, tensor in enumerate(tensors):
+        tensor.name = ir.EXACT if index in exact else None
 
 
 def _without_products_with_zero(nodes: Any, suffix: str) -> None:

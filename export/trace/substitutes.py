@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from kseq.base.trees import Tensor
+from kseq.export.trace import spectra
 from kseq.private.keras import ARGMAX, ARGMIN
 from kseq.private.patching import Replacements
 from kseq.private.tensorflow import INDEXING
@@ -61,6 +62,7 @@ def _bias_add(
 
 
 REPLACEMENTS: Replacements = {
+    **spectra.REPLACEMENTS,
     (tf.nn, "bias_add"): _bias_add,
     INDEXING: _index,
     ARGMAX: functools.partial(_place_of, tf.argmax),

@@ -135,6 +135,12 @@ ZERO_PADDING_CALL = keras.layers.ZeroPadding1D, "call"
 DUMP_LAMBDA, LOAD_LAMBDA = (python_utils, "func_dump"), (python_utils, "func_load")
 _NUMPY = getattr(backend, "ops", backend).numpy  # Keras 3.16 moved it.
 ARGMAX, ARGMIN = (_NUMPY, "argmax"), (_NUMPY, "argmin")
+_MATH = getattr(backend, "ops", backend).math
+FRAMING, STFT, ISTFT = ((_MATH, name) for name in ("extract_sequences", "stft", "istft"))
+FFT, FFT2, RFFT, IRFFT = ((_MATH, name) for name in ("fft", "fft2", "rfft", "irfft"))
+MEL_SPECTROGRAM_CALL = keras.layers.MelSpectrogram, "call"
+MEL_FILTERS = keras.layers.MelSpectrogram, "linear_to_mel_weight_matrix"
+STFT_SPECTROGRAM_CALL = keras.layers.STFTSpectrogram, "call"
 
 
 def without_cudnn() -> Replacements:
