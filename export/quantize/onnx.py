@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from kseq.export.onnx.graphs import bodies_of, nodes_of, sort_nodes
 from kseq.export.quantize import rounding
+from kseq.export.trace import spectra
 
 
 def with_int8_weights(content: bytes, sparing: rounding.Sparing) -> bytes:
@@ -17,7 +18,9 @@ def with_int8_weights(content: bytes, sparing: rounding.Sparing) -> bytes:
     from onnxruntime.quantization import quantize_dynamic  # Only the converter's process needs it.
 
     model = onnx.load_from_string(content)
-    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    transforms = [node for node in nodes_of(model.graph) if spectra.is_exact(node.name)]
+    exact = {name for node in transforms for name in node.input}
+    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer if tensor.name not in exact}
     is_worth = rounding.worth_rounding(shapes.values(), sparing)
     spared = {
         name for name, shape in shapes.items() if any(sparing) and len(shape) > 1 and not is_worth(shape)
@@ -29,6 +32,7 @@ def with_int8_weights(content: bytes, sparing: rounding.Sparing) -> bytes:
             path,
             op_types_to_quantize=["LSTM", "MatMul", "Gather"],
             nodes_to_exclude=[
+                *(node.name for node in transforms),
                 *_lookups_in_tied_tables(model.graph),
                 *(node.name for node in nodes_of(model.graph) if spared.intersection(node.input[:2])),
             ],
@@ -37,7 +41,7 @@ def with_int8_weights(content: bytes, sparing: rounding.Sparing) -> bytes:
             extra_options={"EnableSubgraph": True},
         )
         model = onnx.load(path)
-    _shrink_the_rest(model.graph, is_worth)
+    _shrink_the_rest(model.graph, is_worth, exact)
     sort_nodes(model.graph)  # The quantizer's order overlooks what loops read from outside.
     return model.SerializeToString()
 
@@ -49,7 +53,7 @@ def _lookups_in_tied_tables(graph: Any) -> list[str]:
     return [node.name for node in nodes if node.op_type == "Gather" and node.input[0] in shared]
 
 
-def _shrink_the_rest(graph: Any, is_worth: Callable[[Any], bool]) -> None:
+def _shrink_the_rest(graph: Any, is_worth: Callable[[Any], bool], exact: set[str]) -> None:
     """The runtime widens these once, on loading: they are a quarter the size, and as fast as float.
 
     That is done outside any loop. Inside one, OpenVINO fuses it into a product of the wrong shape.
@@ -58,7 +62,7 @@ def _shrink_the_rest(graph: Any, is_worth: Callable[[Any], bool]) -> None:
     for owner in graph, *bodies_of(nodes_of(graph)):
         for index, tensor in reversed(list(enumerate(owner.initializer))):
             weights = numpy_helper.to_array(tensor)
-            if weights.dtype == "float32" and is_worth(weights.shape):
+            if weights.dtype == "float32" and is_worth(weights.shape) and tensor.name not in exact:
                 taken[tensor.name] = weights
                 del owner.initializer[index]
     for name, weights in taken.items():

@@ -1,5 +1,6 @@
 """The ways to make an integer file, from the cheapest to the most exact, and what each leaves in float."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -94,7 +95,20 @@ def tests_padding(network: Network) -> bool:
 def has_weights(op: Operator) -> bool:
     if op.name in _LOOKUPS:
         return op.inputs[op.name == "EMBEDDING_LOOKUP"].data is not None and op.outputs[0].is_float
-    return op.name in PRODUCTS and all(x is None or x.data is not None for x in op.inputs[1:])
+    fixed = all(x is None or x.data is not None for x in op.inputs[1:])
+    return op.name in PRODUCTS and fixed and not is_transform(op)
+
+
+def is_transform(op: Operator) -> bool:
+    return op.name in PRODUCTS and op.inputs[1].is_exact
+
+
+def around_transforms(network: Network) -> set[Operator]:
+    """Fourier transforms and all between them and the nearest weights. No grid holds a spectrum."""
+    rest = dataclasses.replace(network, operators=[op for op in network.operators if not has_weights(op)])
+    results = [op.outputs[0] for op in rest.operators if is_transform(op)]
+    near = _reached(rest, results, forward=True) | _reached(rest, results, forward=False)
+    return {op for op in rest.operators if any(x.is_float and x in near for x in op.outputs)}
 
 
 def _reached(network: Network, start: Iterable[Value], forward: bool) -> set[Value]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kseq.export.network.ir import Network, Operator, Value, constant, options, reshape
 from kseq.export.quantize import rounding
+from kseq.export.quantize.plans import has_weights
 
 _NO_ACTIVATION, _RELU = 0, 1
 _STARVED = 0.05  # The rounding error of a small row at which it is worth one more operator
@@ -112,7 +113,7 @@ def _evened(weights: Any, bias: Any = None) -> tuple[Value, Value, Value | None]
 
 
 def _is_product(op: Operator) -> bool:
-    return op.name == "FULLY_CONNECTED" and all(x is None or x.data is not None for x in op.inputs[1:])
+    return op.name == "FULLY_CONNECTED" and has_weights(op)
 
 
 def _activation(op: Operator) -> int:

@@ -82,17 +82,18 @@ class Integers:
         network, quantizer = self._prepared(
             self._micro and recipe.front != WITH_WEIGHTS and not recipe.sparing
         )
-        lacking = without_kernels(network)
+        spectral = plans.around_transforms(network)
+        lacking = without_kernels(network) - spectral
         floats, weighted = plans.in_float(network, recipe), set(filter(plans.has_weights, network.operators))
         is_all_float = bool(weighted) and weighted <= floats
         if is_all_float and not recipe.sparing:
             return None
-        floats |= plans.with_neighbours(network, lacking)
+        floats |= spectral | plans.with_neighbours(network, lacking)
         integer = quantizer(recipe, floats)
         while more := {quantizer.origins[op] for op in self._unsupported(integer)} - floats - lacking:
             lacking |= more
             integer = quantizer(recipe, floats | lacking)
-        repairs = self._words(network, recipe)
+        repairs = self._words(network, recipe) + ["Fourier transforms in float"] * bool(spectral)
         if lacking:
             names = {
                 "attention" if op.name in PRODUCTS and not plans.has_weights(op) else op.name

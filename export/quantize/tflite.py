@@ -18,6 +18,7 @@ def with_small_weights(mode: str, content: bytes, sparing: rounding.Sparing) -> 
     model = flatbuffer.read(content)
     names = flatbuffer.operator_names(model)
     tensors = [t for graph in model.subgraphs for t in graph.tensors if ir.tensor_data(model, t) is not None]
+    tensors = [t for t in tensors if t.name != ir.EXACT]
     editor = _Editor(model, len(names), rounding.worth_rounding([t.shape for t in tensors], sparing))
     for graph in model.subgraphs:
         editor.enter(graph)
@@ -91,7 +92,7 @@ class _Editor:
 
     def _weights(self, index: int) -> np.ndarray | None:
         tensor = self._graph.tensors[index]
-        if index < 0 or tensor.type != schema.TensorType.FLOAT32:
+        if index < 0 or tensor.type != schema.TensorType.FLOAT32 or tensor.name == ir.EXACT:
             return None
         data = ir.tensor_data(self._model, tensor)
         return data if data is not None and self._is_worth(data.shape) else None
