@@ -16,6 +16,7 @@ import keras
 from kseq.export.errors import as_export_error
 from kseq.export.options import Options
 from kseq.export.runtime.worker import isolated
+from kseq.export.trace import spectra
 from kseq.export.trace.subject import Build, Probe, Subject
 from kseq.private.keras import DUMP_LAMBDA, LOAD_LAMBDA, layers_in
 from kseq.private.patching import Replacements, redirect
@@ -77,7 +78,8 @@ def _build(
         with as_export_error(_FAILURE), redirect(_WHOLE_LAMBDAS):
             # The file was written a moment ago from the live model, so a Lambda in it is the caller's own.
             model = keras.saving.load_model(saved, cloudpickle.loads(code), compile=False, safe_mode=False)
-        return build(Subject(model, options, names).probed(probe))
+        with spectra.as_on_jax():
+            return build(Subject(model, options, names).probed(probe))
     finally:
         for name in set(sys.modules) - known:  # They may have changed by the next export.
             if _is_the_users(sys.modules[name]):

@@ -4,10 +4,12 @@ A transform is a few products with small bases. The runtimes' own operators woul
 inverse and takes only powers of two, Micro has none, and on many frames all are slower than the products.
 """
 
+import contextlib
+import contextvars
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -26,6 +28,17 @@ _PRODUCT = re.compile(rf"{_SCOPE}[^;]*/(matmul|tensordot|conv)", re.IGNORECASE)
 _LONGEST_DIRECT = 128  # Beyond it, two stages are as fast as one product, and far smaller.
 _WIDEST_STAGE = 256  # Its bases take 1 MB at most.
 _WINDOWS = {"hann": tf.signal.hann_window, "hamming": tf.signal.hamming_window}
+_on_jax = contextvars.ContextVar("kseq_spectra_on_jax", default=False)
+
+
+@contextlib.contextmanager
+def as_on_jax() -> Iterator[None]:
+    """Keras's backends differ in windows of odd length, in `istft`, and in padding a short signal."""
+    token = _on_jax.set(True)
+    try:
+        yield
+    finally:
+        _on_jax.reset(token)
 
 
 def is_exact(name: str) -> bool:
@@ -204,9 +217,24 @@ def _overlap_add(frames: Tensor, stride: int) -> Tensor:
 def _window(window: Any, length: int, fft_length: int, dtype: tf.DType) -> Tensor:
     if isinstance(window, str):
         with tf.init_scope():
-            window = _WINDOWS[window](length, periodic=True, dtype=dtype).numpy()
+            # TensorFlow's window of an odd length is symmetric, and JAX's is periodic.
+            size = length + 1 if _on_jax.get() else length
+            window = _WINDOWS[window](size, periodic=size == length, dtype=dtype).numpy()[:length]
     before = (fft_length - length) // 2
     return _padded(keras.ops.convert_to_tensor(window, dtype.name), before, fft_length - length - before)
+
+
+def _reflected(rows: Tensor, margin: int) -> Tensor:
+    length = _sizes(rows)[1]
+    if not _on_jax.get() or (isinstance(length, int) and length > margin):
+        return _padded(rows, margin, margin, "REFLECT")
+    # A signal that is shorter than the margin is reflected again and again.
+    last = length - 1
+    before, after = (
+        tf.gather(rows, last - tf.abs(places % tf.maximum(2 * last, 1) - last), axis=1)
+        for places in (tf.range(margin, 0, -1), tf.range(margin) + length)
+    )
+    return tf.concat([before, rows, after], 1)
 
 
 def _stft(
@@ -219,11 +247,26 @@ def _stft(
 ) -> tuple[Tensor, ...]:
     rows, leading = _folded(keras.ops.convert_to_tensor(x))
     if center:
-        rows = _padded(rows, fft_length // 2, fft_length // 2, "REFLECT")
+        rows = _reflected(rows, fft_length // 2)
     frames = _extract_sequences(rows, fft_length, sequence_stride)
     if window is not None:
         frames *= _window(window, sequence_length, fft_length, frames.dtype)
     return tuple(tf.reshape(part, [*leading, *_sizes(part)[1:]]) for part in _rfft(frames))
+
+
+def _joined(frames: Tensor, window: Tensor | None, stride: int) -> Tensor:
+    if window is not None:
+        inverse = tf.signal.inverse_stft_window_fn(stride, lambda *_, **__: window)
+        frames *= inverse(frames.shape[2], frames.dtype)
+    return _overlap_add(frames, stride)
+
+
+def _joined_as_on_jax(frames: Tensor, window: Tensor | None, stride: int) -> Tensor:
+    """Each sample is divided by the weight of the frames that reach it, which is less at the ends."""
+    _, count, width = _sizes(frames)
+    gain, window = (width / stride, tf.ones(width, frames.dtype)) if window is None else (1, window)
+    weights = _overlap_add(tf.tile(tf.reshape(window * window, [1, 1, width]), [1, count, 1]), stride)
+    return _overlap_add(frames * (window * gain), stride) / tf.where(weights > 1e-10, weights, 1.0)
 
 
 def _istft(
@@ -236,11 +279,8 @@ def _istft(
     center: bool = True,
 ) -> Tensor:
     frames, leading = _folded(_irfft(x, fft_length), kept=2)
-    if window is not None:
-        forward = _window(window, sequence_length, fft_length, frames.dtype)
-        inverse = tf.signal.inverse_stft_window_fn(sequence_stride, lambda *_, **__: forward)
-        frames *= inverse(fft_length, frames.dtype)
-    rows = _overlap_add(frames, sequence_stride)
+    taper = None if window is None else _window(window, sequence_length, fft_length, frames.dtype)
+    rows = (_joined_as_on_jax if _on_jax.get() else _joined)(frames, taper, sequence_stride)
     start = fft_length // 2 if center else 0
     rows = rows[:, start : (-start or None) if length is None else start + length]
     return tf.reshape(rows, [*leading, _sizes(rows)[1]])

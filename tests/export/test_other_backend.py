@@ -41,6 +41,13 @@ for function in "tanh", "sigmoid", "softsign":
     kseq.export.to_onnx(model, "m.onnx")
     np.testing.assert_allclose(kseq.export.load("m.onnx")(x), model(x), atol=1e-5)
 
+# Keras's transforms differ on JAX in windows of odd length, at the ends, and on short signals.
+sound = keras.Input((None,))
+spectrum = keras.ops.stft(sound, 21, 8, 32)
+inverses = [keras.ops.istft(spectrum, 21, 8, 32, window=window) for window in ("hann", None)]
+run = kseq.export.load(kseq.export.to_onnx(spectral := keras.Model(sound, inverses), "s.onnx").path)
+np.testing.assert_allclose(run(x.reshape(2, 15)), spectral(x.reshape(2, 15)), atol=1e-5)
+
 model.layers[0].cell.gain = 0.3  # No saved copy has this.
 with pytest.raises(kseq.export.ExportError, match="layer 'leaky'.*get_config"):
     kseq.export.to_onnx(model, "m.onnx")
