@@ -51,7 +51,7 @@ class Reference:
         with watching(self._model) as calls:
             outputs = self(inputs)
         for (path, _), call in calls.items():
-            if any(len(x.shape) > 2 and x.shape[1] == 0 for x in call.outputs or ()):
+            if _lacks_a_frame(call) or any(len(x.shape) > 2 and x.shape[1] == 0 for x in call.outputs or ()):
                 raise ExportError(
                     f"The layer {path!r} leaves no steps of the inputs that were to "
                     "verify the model. Pass `example_inputs` that are long enough."
@@ -153,6 +153,14 @@ def layer_outputs(calls: Mapping[tuple[str, int], Observed]) -> dict[str, Any]:
         for (path, count), call in calls.items()
         for index, tensor in enumerate(call.outputs or ())
     }
+
+
+def _lacks_a_frame(call: Observed) -> bool:
+    """On less than one frame, TensorFlow's convolution gives steps all the same, and the runtimes fail."""
+    layer = call.operation
+    if not isinstance(layer, keras.layers.STFTSpectrogram) or layer.padding != "valid":
+        return False
+    return call.inputs[0].shape[1 if layer.data_format == "channels_last" else 2] < layer.frame_length
 
 
 def _as_arrays(tensors: Mapping[str, Any]) -> Arrays:
