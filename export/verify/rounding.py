@@ -64,7 +64,9 @@ def _scales(samples: Sequence[np.ndarray]) -> np.ndarray:
         np.nan_to_num(x.reshape(-1, x.shape[-1]).astype("float32", copy=False)) for x in samples if x.size
     ]
     low, high = np.min([x.min(0) for x in columns], 0), np.max([x.max(0) for x in columns], 0)
-    spans = np.maximum(high.astype(float) - low, np.maximum(1e-3 * np.abs(high), 1e-6 * largest))
+    spans = high.astype(float) - low
+    # A rectifier may hardly move, and a channel that cancels to zero holds only the others' rounding.
+    is_idle = (low == 0) | (spans < 2 * _NOISE * largest)
     return np.where(
-        low == 0, largest, np.minimum(largest, _VARIATIONS * spans)
-    )  # A rectifier may hardly move.
+        is_idle, largest, np.minimum(largest, _VARIATIONS * np.maximum(spans, 1e-3 * np.abs(high)))
+    )

@@ -38,7 +38,8 @@ class Variation:
         self._is_probability = low >= 0 and high <= 1
         # Probabilities and many states share a unit, and one of them may hardly move. So may a rectifier.
         is_one_kind = self._is_probability or (low >= -1 and high <= 1 and channels > _MOST_QUANTITIES)
-        alike = is_one_kind | ((values == 0).mean(0) > 0.5) | (spread <= 1e-6 * abs(self._centre))
+        is_noise = spread <= np.maximum(1e-6 * abs(self._centre), 1e-7 * max(-low, high))
+        alike = is_one_kind | ((values == 0).mean(0) > 0.5) | is_noise
         self._spread = np.where(alike, np.maximum(spread, _SMALLEST_SHARE * self._typical), spread)
 
     def errors(self, typical: Pairs, notable: Pairs) -> Iterator[tuple[float, str]]:

@@ -163,7 +163,9 @@ class Recurrent(SavesArguments):
 
     def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Any = None) -> Any:
         specs = self._state_specs_for(self.leading_shape(shapes_in(sequences_shape)[0]))
-        return self.packed(self._output_shape(sequences_shape), map_tensors(lambda spec: spec.shape, specs))
+        return self.packed(
+            self._shape_of_output(sequences_shape), map_tensors(lambda spec: spec.shape, specs)
+        )
 
     def compute_output_spec(
         self, sequences: Any, initial_state: Any = None, *args: Any, **kwargs: Any
@@ -172,11 +174,11 @@ class Recurrent(SavesArguments):
         self.check_rank(first.shape)
         leading = self.leading_shape(first.shape)
         self.checked_state(initial_state, *leading)
-        shape = self._output_shape(keras.tree.map_structure(lambda tensor: tensor.shape, sequences))
+        shape = self._shape_of_output(keras.tree.map_structure(lambda tensor: tensor.shape, sequences))
         output = keras.tree.map_shape_structure(lambda s: keras.KerasTensor(s, self.compute_dtype), shape)
         return self.packed(output, self._state_specs_for(leading))
 
-    def _output_shape(self, sequences_shape: Any) -> Any:
+    def _shape_of_output(self, sequences_shape: Any) -> Any:
         leading = self.leading_shape(shapes_in(sequences_shape)[0])
         shape = self.output_shape_for(self.folded_shapes(sequences_shape)[0], self.return_sequences)
         if len(leading) == 1:

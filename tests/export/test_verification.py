@@ -236,3 +236,10 @@ def test_inputs_are_drawn_where_the_model_works(make, tmp_path):
     model = sequential((None, 3), make(), OffWhereSizesAreFree(lambda x: 1.1 * x), kseq.GRU(4))
     with pytest.raises(ExportError, match="'culprit'"):
         exported(model, tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("quantize", [None, "dynamic"])
+def test_a_channel_that_is_only_rounding_noise_is_no_mismatch(quantize, tmp_path):
+    model = sequential((None, 300), layers.Lambda(lambda x: ops.fft((x, ops.zeros_like(x)))[1]))
+    x = normal(2, 3, 300)
+    assert_close(exported(model, tmp_path / "m.onnx", quantize=quantize)[1](x), np.fft.fft(x).imag, 1e-4)
