@@ -160,6 +160,10 @@ def tensor_data(model: Any, tensor: Any) -> np.ndarray | None:
 
 
 def write(network: Network) -> bytes:
+    return flatbuffer.write(as_model(network))
+
+
+def as_model(network: Network) -> Any:
     """The smallest file for `network`: equal constants share a buffer, and few tensors have names."""
     network = _with_distinct_ports(network)
     model, graph = schema.ModelT(), schema.SubGraphT()
@@ -188,7 +192,7 @@ def write(network: Network) -> bytes:
     model.buffers = [schema.BufferT(np.frombuffer(data, "uint8") if data else None) for data in buffers]
     flatbuffer.set_metadata(model, network.metadata)
     flatbuffer.sign(model, list(network.inputs), list(network.outputs))
-    return flatbuffer.write(model)
+    return model
 
 
 def operator_code(name: str) -> Any:

@@ -114,7 +114,7 @@ class Calibration:
     def quiet(self, shortest: int = 0) -> Arrays | None:
         """A few sequences that fade halfway to almost nothing, or to their mean if they are never near 0."""
         names = [name for name in self._subject.signals if name in self._subject.timed]
-        batch = max(self.take(self.order[:5], max(STREAM_FRAMES // 10, shortest)), key=rows)
+        batch = max(self.take(self.order[:3], max(STREAM_FRAMES // 10, shortest)), key=rows)
         for name in names:
             x = batch[name] = batch[name].copy()
             rest = np.where((x.min((0, 1)) <= 0) & (x.max((0, 1)) >= 0), 0, x.mean((0, 1)))

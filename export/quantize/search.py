@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from kseq.export.micro import substitutes
-from kseq.export.network import ir, versions
+from kseq.export.network import versions
 from kseq.export.network.ir import Network, Operator
 from kseq.export.quantize import plans, products
 from kseq.export.quantize.calibration import Calibration
@@ -102,7 +102,7 @@ class Integers:
             repairs.append(f"{', '.join(sorted(names))} in float, for want of integer kernels")
         bits = {"weights": 8, "products": recipe.products, "gates": recipe.rest}
         bits = dict.fromkeys(bits, 32) if is_all_float else bits
-        content = versions.declared(ir.write(substitutes.portable(integer) if self._micro else integer))
+        content = versions.written(substitutes.portable(integer) if self._micro else integer)
         steps = {name: x.grid.scale for name, x in (integer.inputs | integer.outputs).items() if x.grid}
         return Candidate(content, {"bits": bits, "repairs": repairs}, quantizer.runaway(), steps)
 

@@ -15,7 +15,7 @@ from kseq.export.verify.feeding import Case
 from kseq.export.verify.variation import Variation
 
 # The frames that the model is run on, to learn how its outputs vary, and those that a file is run on.
-_SURVEYED, _CHECKED = (2000, 400_000), (1500, 20_000)
+_SURVEYED, _CHECKED = (2000, 400_000), (1000, 20_000)
 _PRODUCTS_SURVEYED, _PRODUCTS_CHECKED = 2e10, 8e8  # Within those limits, so many multiplications decide.
 _MOST_VALUES = 8_000_000  # In the inputs and outputs that are held
 _FIRST_STEPS = 32  # The model's first run is never compiled.

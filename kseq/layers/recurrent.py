@@ -145,9 +145,8 @@ class Recurrent(SavesArguments):
         self.folded_shapes(*map_tensors(_known_shape, (sequences, list(constants))))  # For its checks.
         folding = Folding(sequences)
         with folding.under_way():
-            result = self.sweep(
-                *folding.fold((sequences, state, mask, constants)), training, return_sequences
-            )
+            sequences, state, mask, constants = folding.fold((sequences, state, mask, constants))
+            result = self.sweep(sequences, state, mask, constants, training, return_sequences)
         return folding.unfold(result)
 
     def compute_mask(self, sequences: Any, mask: Any) -> Any:
