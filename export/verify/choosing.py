@@ -51,7 +51,7 @@ def choose(search: Search, verifier: Verifier, thrifty: bool) -> TriedFile:
     if not trials:
         raise failures[0]
     fine = [trial for trial in trials if not trial.is_coarse]
-    return _cheapest(fine if _least(fine) <= tolerance else trials, verifier)
+    return _cheapest(fine if fine and _least(fine) <= tolerance else trials, verifier)
 
 
 def _cheapest(trials: list[TriedFile], verifier: Verifier) -> TriedFile:

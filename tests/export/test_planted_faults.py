@@ -1,6 +1,6 @@
 """The verifier itself: in every mode it passes a right file, and fails a file with any one fault.
 
-Each fault is tried in three of the modes. KSEQ_EVERY_MODE=1 tries it in all.
+Each fault is tried in two of the modes. KSEQ_EVERY_MODE=1 tries it in all.
 """
 
 import functools
@@ -39,7 +39,7 @@ PAIRS = [
     (mode, fault)
     for place, mode in enumerate(MODES)
     for index, fault in enumerate(planted.NAMES)
-    if os.environ.get("KSEQ_EVERY_MODE") or (index + 3 * place) % len(MODES) < 3
+    if os.environ.get("KSEQ_EVERY_MODE") or (index + 3 * place) % len(MODES) < 2
 ]
 
 

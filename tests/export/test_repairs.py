@@ -91,6 +91,7 @@ def test_quiet_clips_among_loud_ones_get_more_bits(path):
     model = build(kseq.GRU(8, use_bias=False, return_sequences=True))
     assert "16-bit inputs and outputs" in in_integers(model, path, clips).repairs
     assert error_by_variation(path, model, clips[:15]) < 0.1
+    assert in_integers(model, path, clips, tolerance=np.inf).repairs == []
 
 
 def test_small_values_of_a_heavy_tail_keep_their_digits(path):
