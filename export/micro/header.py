@@ -16,7 +16,7 @@ from kseq.export.errors import ExportError
 from kseq.export.micro.templates import HEADER
 from kseq.export.network import ir
 from kseq.export.network.ids import id_limits
-from kseq.export.runtime.runners import STATE_IN, STATE_OUT
+from kseq.export.runtime.runners import STATE_IN, state_pairs
 
 # MicroMutableOpResolver's methods that are not the operator's name in title case.
 _METHODS = {"CUMSUM": "CumSum", "PADV2": "PadV2"}
@@ -152,8 +152,8 @@ def _slots(network: ir.Network) -> tuple[list[_Slot], list[_Slot], list[tuple[_S
         {name: _Slot(name, place, value) for place, (name, value) in enumerate(side.items())}
         for side in (network.inputs, network.outputs)
     )
-    pairs = {name: STATE_OUT + name.removeprefix(STATE_IN) for name in inputs}
-    states = [(inputs.pop(before), outputs.pop(after)) for before, after in pairs.items() if after in outputs]
+    pairs = state_pairs(inputs, outputs)
+    states = [(inputs.pop(before), outputs.pop(after)) for before, after in pairs.items()]
     return list(inputs.values()), list(outputs.values()), states
 
 

@@ -1,5 +1,6 @@
 """A user's `calibration`, read a piece at a time and cut to what the file takes."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -64,7 +65,7 @@ class Calibration:
         total = np.cumsum(np.minimum(self.lengths[self.order], longest or math.inf))
         return self.order[: max(fewest, int(np.searchsorted(total, frames, "right")))]
 
-    @property
+    @functools.cached_property
     def calls(self) -> int:
         """How often a file of one row is called for all the data."""
         size = self._subject.length or 1
@@ -83,17 +84,14 @@ class Calibration:
         }
         return self._window(joined, start, STREAM_FRAMES + -STREAM_FRAMES % (subject.length or 1))
 
-    def steady(self) -> Arrays | None:
+    def steady(self, stream: Arrays) -> Arrays:
         """Streams on which a slow state goes far: one loud frame held, and extreme clips repeated."""
-        if not (stream := self.stream()):
-            return None
         first = stream[self._subject.timed[0]][0].astype("float64")
         distances = np.square(first - first.mean(0)).reshape(len(first), -1).sum(1)
         frames = np.full(len(first), np.argsort(distances)[len(first) * 9 // 10])
         held = stream | {name: stream[name][:, frames] for name in self._subject.timed}
-        return batched([held, *(self._window(self._sequence(i), 0, len(first)) for i in self.extremes[:4])])[
-            0
-        ]
+        repeated = [self._window(self._sequence(index), 0, len(first)) for index in self.extremes[:4]]
+        return batched([held, *repeated])[0]
 
     def overlapping(self) -> list[Arrays]:
         """More windows, at other offsets, where there are too few to show what the end of one can hold."""

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kseq.base.ports import Arrays
+from kseq.base.ports import Arrays, wrapped_rows
 from kseq.export.errors import ExportError
 from kseq.export.network import ir
 from kseq.export.network.ir import Network, Operator, Value, constant, options
 from kseq.export.quantize.calibration import Calibration, rows
-from kseq.export.runtime.runners import STATE_IN, STATE_OUT
+from kseq.export.runtime.runners import STATE_IN, state_pairs
 from kseq.export.runtime.sessions import open_session
 from kseq.export.runtime.worker import isolated
 
@@ -58,8 +58,8 @@ def observe(network: Network, data: Calibration) -> Observations:
         found, some = isolated(_observe, network, piece, not grams)
         peaks, grams = np.maximum(peaks, found), grams or some
     runaway = None
-    if states_of(network) and (stream := data.stream()) and (steady := data.steady()):
-        peaks, runaway = isolated(_on_long_runs, network, stream, steady, peaks)
+    if states_of(network) and (stream := data.stream()):
+        peaks, runaway = isolated(_on_long_runs, network, stream, data.steady(stream), peaks)
     if not np.isfinite(peaks).all():
         raise ExportError(
             "The model computes NaN or infinity on `calibration`, which no integer can hold. Add a small "
@@ -74,9 +74,7 @@ def observe(network: Network, data: Calibration) -> Observations:
 
 
 def states_of(network: Network) -> dict[str, str]:
-    """For the name of each state's input, that of its output."""
-    pairs = {name: STATE_OUT + name.removeprefix(STATE_IN) for name in network.inputs}
-    return {before: after for before, after in pairs.items() if after in network.outputs}
+    return state_pairs(network.inputs, network.outputs)
 
 
 def _varying(network: Network) -> list[Value]:
@@ -174,11 +172,10 @@ class _Watcher:
     def blocks(self, batches: Sequence[Arrays]) -> Iterator[list[np.ndarray]]:
         size = self._rows or int(np.clip(_BLOCK // self._step_values, 1, _MOST_ROWS))
         groups = [
-            {name: value.take(range(i, i + (self._rows or min(size, rows(batch) - i))), 0, mode="wrap")
-             for name, value in batch.items()}
+            wrapped_rows(batch, start, self._rows or min(size, rows(batch) - start))
             for batch in batches
-            for i in range(0, rows(batch), size)
-        ]  # fmt: skip
+            for start in range(0, rows(batch), size)
+        ]
         calls = (call for group in groups for call in self._calls(group, {}))
         for _, alike in itertools.groupby(calls, key=lambda call: call["#sizes"].tobytes()):
             for first in alike:

@@ -1,7 +1,7 @@
 """Runs an exported file of either format: NumPy in and out, in float, with the state carried."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -136,6 +136,12 @@ def load(path: str | os.PathLike[str], threads: int = 1) -> Runner:
             f"{os.fspath(path)!r} is not a whole, valid TFLite or ONNX model. It may be cut short, or be "
             f"another kind of file; export it again. The runtime says: {str(error).strip()[:300]}"
         ) from error
+
+
+def state_pairs(inputs: Iterable[str], outputs: Container[str]) -> dict[str, str]:
+    """For the name of each state's input, that of its output."""
+    pairs = {name: STATE_OUT + name.removeprefix(STATE_IN) for name in inputs if name.startswith(STATE_IN)}
+    return {before: after for before, after in pairs.items() if after in outputs}
 
 
 def open_bytes(content: bytes, threads: int = 1) -> Runner:

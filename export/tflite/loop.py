@@ -18,6 +18,7 @@ from kseq.base.trees import Tensor, map_tensors, select, swap_time_and_batch, te
 from kseq.cells import Cell
 from kseq.engine import Job, Operands, Result, plain
 from kseq.export.tflite.step import Stepper
+from kseq.export.trace.graph import sizes_of
 from kseq.private.tensorflow import dynamic_update_slice
 
 _LONGEST_CHUNK = 8
@@ -90,7 +91,7 @@ def _scan(
 ) -> tuple[Any, Any]:
     """A `plain.Scan` of `project(frames)`, in iterations of `chunk` steps and then of single steps."""
     first = tensors_of(frames)[0]
-    length, batch = _sizes(first)[:2]
+    length, batch = sizes_of(first)[:2]
     if isinstance(length, int) and length <= 2 * chunk:
         return plain.unrolled(step, carry, project(frames), reverse)
     whole, left = (length // chunk, length % chunk) if chunk > 1 else (length, 0)
@@ -101,7 +102,7 @@ def _scan(
         value = tf.reverse(value, [0]) if reverse else value
         if has_rest:  # To a last, short chunk, even if it is empty: an empty tensor cannot be indexed.
             value = tf.pad(value, [[0, chunk - left], *[[0, 0]] * (len(value.shape) - 1)])
-        return tf.reshape(value, [count, chunk, *_sizes(value)[1:]])
+        return tf.reshape(value, [count, chunk, *sizes_of(value)[1:]])
 
     chunks = project(map_tensors(in_chunks, frames))
     _, kept = step(carry, map_tensors(lambda value: value[0, 0], chunks))  # For its shapes only.
@@ -194,7 +195,3 @@ def _placed(buffer: Tensor, piece: Tensor, corner: Tensor) -> Tensor:
 
 def _taken(tree: Any, index: Tensor) -> Any:
     return map_tensors(lambda value: tf.gather(value, index), tree)
-
-
-def _sizes(value: Tensor) -> list[Tensor]:
-    return [tf.shape(value)[axis] if size is None else size for axis, size in enumerate(value.shape)]

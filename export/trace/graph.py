@@ -28,6 +28,11 @@ def dtype_in_file(value: Any) -> str:
     return "float32" if dtype.is_floating else dtype.name
 
 
+def sizes_of(value: Any) -> list[Any]:
+    """An int for each axis of known size, and a tensor for each other."""
+    return [tf.shape(value)[axis] if size is None else size for axis, size in enumerate(value.shape)]
+
+
 def freeze(function: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Sequence[Port]) -> Graph:
     """Traces a function from named tensors to named tensors."""
     outputs: list[Port] = []

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kseq.base.ports import Arrays, name_outputs
+from kseq.base.ports import Arrays, in_groups, name_outputs
 from kseq.base.walking import any_layer_has, call_for_inference, is_half_precision, layer_paths
 from kseq.engine.backend import backend
 from kseq.export.errors import ExportError, as_export_error
@@ -32,6 +32,7 @@ class Reference:
 
     def __init__(self, inputs: ModelInputs) -> None:
         self._inputs, self._model = inputs, inputs.model
+        self._values = [_value_of(weight) for weight in self._model.weights]
         self._random = np.random.default_rng(0)
         on_tensorflow = keras.backend.backend() == "tensorflow"
         self.unrolls = any_layer_has(self._model, "unroll")
@@ -43,7 +44,7 @@ class Reference:
 
     def __call__(self, inputs: Arrays, noise: float = 0.0) -> Arrays:
         """`noise` disturbs each weight by that share."""
-        values = [self._disturbed(weight, noise) for weight in self._model.weights]
+        values = [self._disturbed(value, noise) for value in self._values] if noise else self._values
         return self._in_groups(inputs, lambda arrays: name_outputs(self._runner(arrays)(arrays, values)))
 
     def unless_too_short(self, inputs: Arrays) -> Arrays:
@@ -63,24 +64,16 @@ class Reference:
 
         def call(arrays: Sequence[np.ndarray]) -> Mapping[str, Any]:
             with watching(self._model) as calls:
-                self._call(arrays, [self._disturbed(weight, 0) for weight in self._model.weights])
+                self._call(arrays, self._values)
             return layer_outputs(calls)
 
         return self._in_groups(inputs, call)
 
     def _in_groups(self, inputs: Arrays, call: Callable[[list[np.ndarray]], Mapping[str, Any]]) -> Arrays:
         """A stateful model takes its own batch size and no other."""
-        arrays = [inputs[name] for name in self._inputs.names]
-        size, rows = self._inputs.ports[0].shape[0], len(arrays[0])
+        names, size = self._inputs.names, self._inputs.ports[0].shape[0]
         with as_export_error(f"The model {self._model.name!r} failed on the inputs that were to verify it: "):
-            if size in (None, rows):
-                return _as_arrays(call(arrays))
-            assert size
-            groups = [
-                _as_arrays(call([x.take(range(i, i + size), 0, mode="wrap") for x in arrays]))
-                for i in range(0, rows, size)
-            ]
-            return {name: np.concatenate([group[name] for group in groups])[:rows] for name in groups[0]}
+            return in_groups(lambda group: _as_arrays(call([group[name] for name in names])), inputs, size)
 
     def _runner(self, arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
         steps = max((x.shape[1] for x in arrays if x.ndim > 1), default=1)
@@ -98,7 +91,7 @@ class Reference:
         self._longest = max(self._longest, steps)
         if shapes not in self._traces:
             specs = [tf.TensorSpec(shape, port.dtype) for shape, port in zip(shapes, ports, strict=True)]
-            weights = [tf.TensorSpec(w.shape, self._dtype(w)) for w in self._model.weights]
+            weights = [tf.TensorSpec(value.shape, value.dtype) for value in self._values]
             self._traces[shapes] = tf.function(self._call, autograph=False).get_concrete_function(
                 specs, weights
             )
@@ -136,14 +129,15 @@ class Reference:
                     "randomness. Leave `training=True` out, or make the noise an input of the model."
                 )
 
-    def _disturbed(self, weight: Any, noise: float) -> np.ndarray:
-        value = np.asarray(keras.ops.convert_to_numpy(weight), self._dtype(weight))
-        if not noise or value.dtype.kind != "f":
+    def _disturbed(self, value: np.ndarray, noise: float) -> np.ndarray:
+        if value.dtype.kind != "f":
             return value
         return np.asarray(value * (1 + noise * self._random.standard_normal(value.shape)), value.dtype)
 
-    def _dtype(self, weight: Any) -> str:
-        return "float32" if weight.dtype in ("float16", "bfloat16") else weight.dtype
+
+def _value_of(weight: Any) -> np.ndarray:
+    dtype = "float32" if weight.dtype in ("float16", "bfloat16") else weight.dtype
+    return np.asarray(keras.ops.convert_to_numpy(weight), dtype)
 
 
 def layer_outputs(calls: Mapping[tuple[str, int], Observed]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from kseq.base.trees import Tensor
 from kseq.export.errors import ExportError
+from kseq.export.trace.graph import sizes_of
 from kseq.private import keras as patched
 from kseq.private.patching import Replacements
 
@@ -52,13 +53,9 @@ def is_exact(name: str) -> bool:
 # Shapes. Leading axes are folded into rows, since runtimes limit the rank.
 
 
-def _sizes(x: Tensor) -> list[Any]:
-    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
-
-
 def _folded(x: Tensor, kept: int = 1) -> tuple[Tensor, list[Any]]:
     """`x` with one axis before its last `kept`, and the sizes that this axis stands for."""
-    sizes = _sizes(x)
+    sizes = sizes_of(x)
     leading = sizes[:-kept]
     return x if len(leading) == 1 else tf.reshape(x, [math.prod(leading), *sizes[-kept:]]), leading
 
@@ -183,7 +180,7 @@ def _extract_sequences(x: Tensor, sequence_length: int, sequence_stride: int) ->
     rows, leading = _folded(keras.ops.convert_to_tensor(x))
     spanned = -(-sequence_length // sequence_stride)
     spare = spanned * sequence_stride - sequence_length
-    batch, length = _sizes(rows)
+    batch, length = sizes_of(rows)
     strides = (length + spare) // sequence_stride
     # Where there is no frame, a stride of zeros keeps the runtimes from gathering out of nothing.
     rows = _padded(rows, 0, spare + sequence_stride)[:, : (strides + 1) * sequence_stride]
@@ -200,7 +197,7 @@ def _extract_sequences(x: Tensor, sequence_length: int, sequence_stride: int) ->
 
 def _overlap_add(frames: Tensor, stride: int) -> Tensor:
     """From [batch, frames, width] to [batch, samples]."""
-    batch, count, width = _sizes(frames)
+    batch, count, width = sizes_of(frames)
     spanned = -(-width // stride)
     if spanned == 1:
         rows = tf.reshape(_padded(frames, 0, stride - width), [batch, count * stride])
@@ -225,7 +222,7 @@ def _window(window: Any, length: int, fft_length: int, dtype: tf.DType) -> Tenso
 
 
 def _reflected(rows: Tensor, margin: int) -> Tensor:
-    length = _sizes(rows)[1]
+    length = sizes_of(rows)[1]
     if not _on_jax.get() or (isinstance(length, int) and length > margin):
         return _padded(rows, margin, margin, "REFLECT")
     # A signal that is shorter than the margin is reflected again and again.
@@ -251,7 +248,7 @@ def _stft(
     frames = _extract_sequences(rows, fft_length, sequence_stride)
     if window is not None:
         frames *= _window(window, sequence_length, fft_length, frames.dtype)
-    return tuple(tf.reshape(part, [*leading, *_sizes(part)[1:]]) for part in _rfft(frames))
+    return tuple(tf.reshape(part, [*leading, *sizes_of(part)[1:]]) for part in _rfft(frames))
 
 
 def _joined(frames: Tensor, window: Tensor | None, stride: int) -> Tensor:
@@ -263,7 +260,7 @@ def _joined(frames: Tensor, window: Tensor | None, stride: int) -> Tensor:
 
 def _joined_as_on_jax(frames: Tensor, window: Tensor | None, stride: int) -> Tensor:
     """Each sample is divided by the weight of the frames that reach it, which is less at the ends."""
-    _, count, width = _sizes(frames)
+    _, count, width = sizes_of(frames)
     gain, window = (width / stride, tf.ones(width, frames.dtype)) if window is None else (1, window)
     weights = _overlap_add(tf.tile(tf.reshape(window * window, [1, 1, width]), [1, count, 1]), stride)
     return _overlap_add(frames * (window * gain), stride) / tf.where(weights > 1e-10, weights, 1.0)
@@ -283,19 +280,19 @@ def _istft(
     rows = (_joined_as_on_jax if _on_jax.get() else _joined)(frames, taper, sequence_stride)
     start = fft_length // 2 if center else 0
     rows = rows[:, start : (-start or None) if length is None else start + length]
-    return tf.reshape(rows, [*leading, _sizes(rows)[1]])
+    return tf.reshape(rows, [*leading, sizes_of(rows)[1]])
 
 
 def _stft_spectrogram(layer: Any, inputs: Tensor) -> Tensor:
     """TFLite's converter fails on the layer's own transpositions, at a free batch and length."""
     last = layer.data_format == "channels_last"
     x = tf.transpose(inputs, [0, 2, 1]) if last and inputs.shape[2] != 1 else inputs
-    batch, channels, length = (_sizes(inputs)[axis] for axis in ((0, 2, 1) if last else (0, 1, 2)))
+    batch, channels, length = (sizes_of(inputs)[axis] for axis in ((0, 2, 1) if last else (0, 1, 2)))
     x, stride = tf.reshape(x, [batch * channels, length, 1]), layer.frame_step or layer.frame_length // 2
     kernels = [getattr(layer, f"{part}_kernel", None) for part in ("real", "imag")]
     parts = [keras.ops.conv(x, k, stride, layer.padding, "channels_last") for k in kernels if k is not None]
     y = _in_mode(layer.mode, parts)  # [batch * channels, frames, bins]
-    _, count, bins = _sizes(y)
+    _, count, bins = sizes_of(y)
     if channels == 1:
         y = y if last or layer.expand_dims else tf.transpose(y, [0, 2, 1])
         return tf.expand_dims(y, 3 if last else 1) if layer.expand_dims else y

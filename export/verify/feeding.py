@@ -1,13 +1,14 @@
 """Runs a file in its real runtime, fed as a device feeds it."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from kseq.base.ports import Arrays
-from kseq.export.quantize.calibration import rows, steps
+from kseq.base.ports import Arrays, in_groups
+from kseq.export.quantize.calibration import steps
 from kseq.export.runtime.runners import Runner
 from kseq.export.runtime.worker import isolated
 from kseq.export.trace.subject import Subject
@@ -51,26 +52,20 @@ def _run_of(subject: Subject, case: Case) -> _Feeding:
 
 
 def _run(content: bytes, runs: Sequence[_Feeding], opener: Opener) -> list[Arrays]:
-    runner, results = opener(content), []
-    for run in runs:
-        count = rows(run.inputs)
-        if run.batch in (None, 1, count):
-            results.append(_streamed(runner, run))
-            continue
-        assert run.batch
-        groups = [
-            {name: value.take(range(i, i + run.batch), 0, mode="wrap") for name, value in run.inputs.items()}
-            for i in range(0, count, run.batch)
-        ]
-        parts = [_streamed(runner, run._replace(inputs=group)) for group in groups]
-        results.append({name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]})
-    return results
+    runner = opener(content)
+    # A runner itself loops over a file of one row.
+    return [
+        in_groups(
+            functools.partial(_streamed, runner, run), run.inputs, None if run.batch == 1 else run.batch
+        )
+        for run in runs
+    ]
 
 
-def _streamed(runner: Runner, run: _Feeding) -> Arrays:
+def _streamed(runner: Runner, run: _Feeding, inputs: Arrays) -> Arrays:
     runner.reset()
     pieces = []
     for start, stop in itertools.pairwise([0, *run.cuts, None]):
-        outputs = runner.feed(run.inputs | {name: run.inputs[name][:, start:stop] for name in run.timed})
+        outputs = runner.feed(inputs | {name: inputs[name][:, start:stop] for name in run.timed})
         pieces.append({name: outputs[name] for name in run.joined if name in outputs})
     return outputs | {name: np.concatenate([piece[name] for piece in pieces], 1) for name in pieces[0]}

@@ -26,19 +26,21 @@ class Rounding:
         self._usual = usual
 
     def error(self, case: Case, actual: Arrays) -> float:
-        return max(float(self._errors(case, name, actual[name]).max(initial=0)) for name in case.expected)
+        errors = (relative_errors(x, actual[n], self._scale(case, n)) for n, x in case.expected.items())
+        return max(float(each.max(initial=0)) for each in errors)
 
     def determined_error(self, case: Case, actual: Arrays) -> float | None:
         """The error of the outputs that rounding does not move, or None if it moves them all."""
         disturbed = [self._subject.reference(case.inputs, _NOISE) for _ in range(3)]
         errors = []
         for name, wanted in case.expected.items():
-            found = self._errors(case, name, actual[name])
+            scale = self._scale(case, name)
+            found = relative_errors(wanted, actual[name], scale)
             if wanted.shape != actual[name].shape:
                 return np.inf
             if not wanted.size:
                 continue
-            moved = np.max([self._errors(case, name, other[name]) for other in disturbed], axis=0)
+            moved = np.max([relative_errors(wanted, other[name], scale) for other in disturbed], axis=0)
             # Once a row's state has parted, a later step that agrees does so by chance.
             shape = (
                 wanted.shape[:2] if wanted.ndim > 2 else wanted.shape[:1] + (1,) * (2 - min(wanted.ndim, 1))
@@ -50,9 +52,8 @@ class Rounding:
             errors += [float(found[judged].max())] if judged.any() else []
         return max(errors, default=None)
 
-    def _errors(self, case: Case, name: str, actual: np.ndarray) -> np.ndarray:
-        samples = [each.expected[name] for each in (*self._usual, case)]
-        return relative_errors(case.expected[name], actual, _scales(samples))
+    def _scale(self, case: Case, name: str) -> np.ndarray:
+        return _scales([each.expected[name] for each in (*self._usual, case)])
 
 
 def _scales(samples: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Named inputs and outputs, and the checks on the arrays that users feed them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -133,6 +133,19 @@ def by_name(names: Sequence[str], given: Any) -> dict[str, Any]:
     if len(values) != len(names):
         raise ValueError(f"There are {len(names)} inputs, {list(names)}. Received {len(values)}.")
     return dict(zip(names, values, strict=True))
+
+
+def in_groups(call: Callable[[Arrays], Arrays], inputs: Arrays, size: int | None) -> Arrays:
+    """`call` on any number of rows, though it takes `size` at a time. The last group wraps around."""
+    rows = len(next(iter(inputs.values())))
+    if size is None or size == rows:
+        return call(inputs)
+    parts = [call(wrapped_rows(inputs, start, size)) for start in range(0, rows, size)]
+    return {name: np.concatenate([part[name] for part in parts])[:rows] for name in parts[0]}
+
+
+def wrapped_rows(inputs: Arrays, start: int, count: int) -> Arrays:
+    return {name: value.take(range(start, start + count), 0, mode="wrap") for name, value in inputs.items()}
 
 
 def name_outputs(outputs: Any) -> dict[str, Any]:

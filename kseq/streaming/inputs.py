@@ -1,5 +1,6 @@
 """What a model takes: its inputs' names, shapes and dtypes, and valid random values for them."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -64,13 +65,13 @@ class ModelInputs:
     def names(self) -> list[str]:
         return [port.name for port in self.ports]
 
-    @property
+    @functools.cached_property
     def placeholders(self) -> list[str]:
         """The inputs whose examples are one value throughout, as those are that only show a shape."""
         examples = (self.examples or {}).items()
         return [name for name, x in examples if x.size > 1 and x.dtype != bool and (x == x.flat[0]).all()]
 
-    @property
+    @functools.cached_property
     def signals(self) -> list[str]:
         """The inputs that stay valid when scaled, as ids, flags and counts do not."""
         if self.examples is None and isinstance(self.model, DrawsExamples):
