@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import tempfile
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,10 +17,10 @@ import keras
 from kseq.export.errors import as_export_error
 from kseq.export.options import Options
 from kseq.export.runtime.worker import isolated
-from kseq.export.trace import spectra
-from kseq.export.trace.subject import Build, Probe, Subject
+from kseq.export.trace.subject import Build, Subject
 from kseq.private.keras import DUMP_LAMBDA, LOAD_LAMBDA, layers_in
 from kseq.private.patching import Replacements, redirect
+from kseq.streaming import framing
 
 _FAILURE = "The model could not be copied to TensorFlow, whose converters make the file: "
 # Keras saves a lambda's code without the globals that it reads.
@@ -71,14 +72,14 @@ def _build(
     folders: list[str],
     options: Options,
     names: list[str],
-    probe: Probe | None,
+    probe: Sequence[str],
 ) -> bytes:
     sys.path[:], known = folders, set(sys.modules)
     try:
         with as_export_error(_FAILURE), redirect(_WHOLE_LAMBDAS):
             # The file was written a moment ago from the live model, so a Lambda in it is the caller's own.
             model = keras.saving.load_model(saved, cloudpickle.loads(code), compile=False, safe_mode=False)
-        with spectra.as_on_jax():
+        with framing.as_on_jax():
             return build(Subject(model, options, names).probed(probe))
     finally:
         for name in set(sys.modules) - known:  # They may have changed by the next export.

@@ -22,7 +22,7 @@ from kseq.export.verify import blame
 from kseq.export.verify.choosing import TriedFile, choose
 from kseq.export.verify.verifier import Verifier
 from kseq.private.keras import layers_in
-from kseq.streaming.rerouting import CannotStream
+from kseq.streaming.errors import CannotStream
 
 RouteFor = Callable[[Subject], ExportRoute]
 
@@ -45,22 +45,9 @@ def export(model: Any, options: Options, route_for: RouteFor) -> Artifact:
                 f"{refusal} For a file that takes a window of fixed size, pass `length=`."
             ) from None
         return _export(subject, route_for)
-    return _export(
-        subject if not subject.window or _streams_rightly(subject, route_for) else Subject(model, whole),
-        route_for,
-    )
-
-
-def _streams_rightly(subject: Subject, route_for: RouteFor) -> bool:
-    """A layer may look further back than the short trial of streaming does."""
-    options = dataclasses.replace(
-        subject.options, quantize=None, target=None, calibration=None, tolerance=None
-    )
-    try:
-        verifier, trial = _tried(plain := Subject(subject.given, options), route_for(plain), None)
-    except ExportError:  # Then the export itself will say why.
-        return True
-    return trial.verdict.error <= verifier.tolerance
+    # A mean or a maximum over a window of fixed size is seldom meant to run on for ever.
+    is_for_windows = subject.chunked and subject.chunked.pools and (subject.window or subject.length)
+    return _export(Subject(model, whole) if is_for_windows else subject, route_for)
 
 
 def _export(subject: Subject, route_for: RouteFor) -> Artifact:

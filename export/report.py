@@ -12,6 +12,7 @@ from kseq.base.ports import Port
 from kseq.export.network import flatbuffer
 from kseq.export.onnx.converter import nodes_of
 from kseq.export.options import Options
+from kseq.export.runtime.runners import Runner
 from kseq.export.runtime.sessions import open_session
 from kseq.export.runtime.worker import isolated
 from kseq.export.verify.verifier import Verdict
@@ -24,13 +25,19 @@ class Signature(NamedTuple):
 
 @dataclass(frozen=True)
 class Contents:
-    """What can be read from a file alone. `size` is in bytes; `operators` counts each kind."""
+    """What can be read from a file alone. `size` is in bytes; `operators` counts each kind.
+
+    A streaming file has `block`, `rate` and `delay`, as `kseq.Stream` has. For any other they are None.
+    """
 
     path: Path
     format: str
     size: int
     signature: Signature
     operators: dict[str, int]
+    block: int | None
+    rate: Any
+    delay: Any
 
     def __str__(self) -> str:
         return self.table()
@@ -46,7 +53,24 @@ class Contents:
         return [
             *(("input", port) for port in self.signature.inputs.values()),
             *(("output", port) for port in self.signature.outputs.values()),
+            *self._pacing(),
             ("operators", operators),
+        ]
+
+    def _pacing(self) -> list[tuple[str, Any]]:
+        def each(value: Any) -> str:
+            return (
+                ", ".join(f"{x} in {name}" for name, x in value.items())
+                if isinstance(value, dict)
+                else str(value)
+            )
+
+        if (self.block, self.rate, self.delay) in ((None, None, None), (1, 1, 0)):
+            return []
+        return [
+            ("block", f"{self.block} input frames"),
+            ("rate", f"output frames for each input frame: {each(self.rate)}"),
+            ("delay", f"leading output frames to drop: {each(self.delay)}"),
         ]
 
 
@@ -129,4 +153,6 @@ def contents_of(content: bytes, path: Path) -> Contents:
         )
     else:
         kind, used = "ONNX", [node.op_type for node in nodes_of(onnx.load_from_string(content).graph)]
-    return Contents(path, kind, len(content), signature, dict(sorted(Counter(used).items())))
+    run = Runner(session)
+    pacing = (run.block, run.rate, run.delay) if run.streaming or "block" in session.metadata else (None,) * 3
+    return Contents(path, kind, len(content), signature, dict(sorted(Counter(used).items())), *pacing)

@@ -98,7 +98,7 @@ def _unrolled(subject: Subject) -> Graph:
     if subject.timed and not subject.streaming and not subject.length:
         raise ExportError(
             f"{kind} has no loop, and {subject.model.name!r} takes sequences of any length. Pass "
-            "`length=` to unroll that many steps, or `streaming=True` for one frame a call."
+            "`length=` to unroll that many steps, or `streaming=True` for one block a call."
         )
 
     def unrolled(job: Job, operands: Operands) -> Result:
@@ -115,7 +115,7 @@ def _unrolled(subject: Subject) -> Graph:
         return loop.unrolled(job, operands, projects_by_step=micro)
 
     return subject.trace(
-        unrolled, 1 if micro else subject.batch, subject.length or (1 if subject.streaming else None)
+        unrolled, 1 if micro else subject.batch, subject.call_frames if subject.streaming else subject.length
     )
 
 

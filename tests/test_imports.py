@@ -19,6 +19,7 @@ ORDERS = {
     "export testing __main__",
     "kseq.engine": "job passes step device backend reading plain pair recompute kernels xla cpu gpu dispatch "
     "tensorflow jax",
+    "kseq.streaming": "errors hooks inputs framing watching sweeping rerouting graph timing stream",
     "kseq.export": "errors options files network runtime trace tflite onnx micro quantize verify report "
     "copies routes pipeline api cli",
 }
@@ -52,8 +53,13 @@ def test_the_program_knows_no_keras():
 
 def test_only_a_backend_s_own_part_imports_it():
     homes = {
-        "tensorflow": ("kseq.private.tensorflow", "kseq.engine.tensorflow", "kseq.export"),
-        "jax": ("kseq.private.jax", "kseq.engine.jax"),
+        "tensorflow": (
+            "kseq.private.tensorflow",
+            "kseq.engine.tensorflow",
+            "kseq.streaming.graph.tensorflow",
+            "kseq.export",
+        ),
+        "jax": ("kseq.private.jax", "kseq.engine.jax", "kseq.streaming.graph.jax"),
     }
     found = [(n, t.removeprefix("kseq.private.").split(".")[0]) for n, t in edges()]
     assert [(name, target) for name, target in found if not name.startswith(homes.get(target, ""))] == []

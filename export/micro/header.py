@@ -16,7 +16,7 @@ from kseq.export.errors import ExportError
 from kseq.export.micro.templates import HEADER
 from kseq.export.network import ir
 from kseq.export.network.ids import id_limits
-from kseq.export.runtime.runners import STATE_IN, state_pairs
+from kseq.export.runtime.runners import STATE_IN, paces_of, state_pairs
 
 # MicroMutableOpResolver's methods that are not the operator's name in title case.
 _METHODS = {"CUMSUM": "CumSum", "PADV2": "PadV2"}
@@ -112,6 +112,7 @@ def header(content: bytes, path: Path, arena: int) -> str:
         operators=_lines((f"(resolver).Add{_method(operator)}(); \\" for operator in operators), 4),
         types="\n".join(f"typedef {slot.stored_type} {name}_{key}_t;" for key, slot in ports.items()),
         sizes="\n".join(f"#define {name.upper()}_{key.upper()}_SIZE {s.size}" for key, s in ports.items()),
+        pacing=_pacing(name.upper(), network, outputs),
         input_count=len(inputs),
         inputs=_tensors(inputs),
         output_count=len(outputs),
@@ -144,6 +145,23 @@ def header(content: bytes, path: Path, arena: int) -> str:
             4,
         ),
     )
+
+
+def _pacing(prefix: str, network: ir.Network, outputs: Sequence[_Slot]) -> str:
+    if "block" not in network.metadata:
+        return ""
+    paces, block = paces_of(network.metadata), network.inputs[network.metadata["timed"][0]].shape[1]
+    lines = [
+        "",
+        "/* A call takes BLOCK frames, and an output that is a sequence gives FRAMES. Its first DELAY frames after a",
+        " * reset are from before the start of the stream: drop them. */",
+        f"#define {prefix}_BLOCK {block}",
+    ]
+    for number, slot in enumerate(outputs):
+        if pace := paces.get(slot.name):
+            lines.append(f"#define {prefix}_OUTPUT_{number}_FRAMES {block * pace.rate}")
+            lines.append(f"#define {prefix}_OUTPUT_{number}_DELAY {pace.delay}")
+    return "\n".join([*lines, ""])
 
 
 def _slots(network: ir.Network) -> tuple[list[_Slot], list[_Slot], list[tuple[_Slot, _Slot]]]:

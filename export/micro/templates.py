@@ -75,7 +75,7 @@ ${outputs}
 
 /* The values that each input and output holds in one call. */
 ${sizes}
-
+${pacing}
 #define ${NAME}_STATE_COUNT ${state_count}
 static const KseqState ${name}_states[] = {
 ${states}

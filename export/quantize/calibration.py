@@ -15,7 +15,7 @@ from kseq.export.trace.subject import Subject
 
 # An iterable that is no list may have no end. It is read until it has given so many of any of these.
 MOST_SEQUENCES, MOST_FRAMES, MOST_VALUES = 20_000, 500_000, 50_000_000
-STREAM_FRAMES = 2000
+_STREAM_BLOCKS = 2000
 _PIECE = 2_000_000  # Values
 _FEW = 100  # Windows
 _QUIET = 0.003
@@ -25,13 +25,14 @@ class Calibration:
     """Sequences, known by their indices. An array stays where it is: only a piece of it is ever copied.
 
     Attributes:
+        stream_frames: The length of a long run.
         lengths: The steps of each sequence.
         order: The indices, shuffled, so that data sorted by class has every class in any part of it.
         extremes: The sequences with the greatest and the least mean and value, and the quietest one.
     """
 
     def __init__(self, subject: Subject, given: Any) -> None:
-        self._subject = subject
+        self._subject, self.stream_frames = subject, _STREAM_BLOCKS * subject.block
         try:
             self._batches = self._with_history([b for b in _bounded(subject, given) if _size(b)])
         except (TypeError, ValueError) as error:
@@ -68,21 +69,20 @@ class Calibration:
     @functools.cached_property
     def calls(self) -> int:
         """How often a file of one row is called for all the data."""
-        size = self._subject.length or 1
-        return int(np.maximum(self.lengths // size, 1).sum())
+        return int(np.maximum(self.lengths // self._subject.call_frames, 1).sum())
 
     def stream(self, start: int = 0) -> Arrays | None:
         """The sequences end to end, where the file can take that."""
-        subject = self._subject
+        subject, frames = self._subject, self.stream_frames
         if not subject.timed or (subject.length and not subject.streaming):
             return None
-        sequences = [self._sequence(index) for index in self.some(start + STREAM_FRAMES, 0).tolist()]
+        sequences = [self._sequence(index) for index in self.some(start + frames, 0).tolist()]
         sequences += [self._sequence(self.order[len(sequences) % len(self.order)])]
         joined = sequences[0] | {
-            name: np.concatenate([s[name][:, : start + STREAM_FRAMES] for s in sequences], 1)
+            name: np.concatenate([s[name][:, : start + frames] for s in sequences], 1)
             for name in subject.timed
         }
-        return self._window(joined, start, STREAM_FRAMES + -STREAM_FRAMES % (subject.length or 1))
+        return self._window(joined, start, frames + -frames % subject.call_frames)
 
     def steady(self, stream: Arrays) -> Arrays:
         """Streams on which a slow state goes far: one loud frame held, and extreme clips repeated."""
@@ -112,7 +112,7 @@ class Calibration:
     def quiet(self, shortest: int = 0) -> Arrays | None:
         """A few sequences that fade halfway to almost nothing, or to their mean if they are never near 0."""
         names = [name for name in self._subject.signals if name in self._subject.timed]
-        batch = max(self.take(self.order[:3], max(STREAM_FRAMES // 10, shortest)), key=rows)
+        batch = max(self.take(self.order[:3], max(self.stream_frames // 10, shortest)), key=rows)
         for name in names:
             x = batch[name] = batch[name].copy()
             rest = np.where((x.min((0, 1)) <= 0) & (x.max((0, 1)) >= 0), 0, x.mean((0, 1)))
@@ -172,10 +172,11 @@ class Calibration:
 
     def _fitted(self, sequence: Arrays) -> list[Arrays]:
         size, length = self._subject.length, steps(self._subject, sequence)
+        if self._subject.streaming:
+            fitting = self._subject.fitting(length)
+            return [sequence if fitting == length else self._window(sequence, 0, fitting)]
         if not size or all(sequence[name].shape[1] == size for name in self._subject.timed):
             return [sequence]
-        if self._subject.streaming:
-            return [self._window(sequence, 0, length + -length % size) if length % size else sequence]
         last = max(length - size, 0)
         return [self._window(sequence, start, size) for start in (*range(0, last, size), last)]
 
@@ -244,6 +245,6 @@ def _bounded(subject: Subject, given: Any) -> Iterator[Arrays]:
                 f"The model takes { {port.name: port.shape for port in ports} }. Received {shapes}."
             )
         yield batch
-        taken += max(rows(batch), 1), rows(batch) * steps(subject, batch), _size(batch)
+        taken += max(rows(batch), 1), rows(batch) * steps(subject, batch) / subject.block, _size(batch)
         if not is_whole and (taken >= (MOST_SEQUENCES, MOST_FRAMES, MOST_VALUES)).any():
             return

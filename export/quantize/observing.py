@@ -187,10 +187,7 @@ class _Watcher:
         return _split(list(self._calls({k: v.repeat(self._rows or 1, 0) for k, v in run.items()}, clips)))
 
     def _calls(self, batch: Arrays, clips: dict[str, float]) -> Iterator[Arrays]:
-        inputs, timed = (
-            self._network.inputs,
-            self._timed if self._states or self._network.metadata["sequence_outputs"] else (),
-        )
+        inputs, timed = self._network.inputs, self._timed if "block" in self._network.metadata else ()
         feed = {name: value.astype(inputs[name].dtype, copy=False) for name, value in batch.items()}
         state = {name: np.zeros((rows(batch), *inputs[name].shape[1:]), "float32") for name in self._states}
         size = inputs[timed[0]].shape[1] if timed else 1
@@ -200,6 +197,8 @@ class _Watcher:
             state |= {
                 name: np.clip(state[name], -limit, limit, dtype="float32") for name, limit in clips.items()
             }
+            if t < self._network.metadata.get("lead", 0):  # Frames from before the start hold anything.
+                results["#all"] = np.nan_to_num(results["#all"], posinf=0, neginf=0)
             yield results
 
 

@@ -1,12 +1,15 @@
 """Runs an exported file of either format: NumPy in and out, in float, with the state carried."""
 
+import copy
 import os
 from collections.abc import Container, Iterable, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kseq.base.blocks import Blocks, Pace
 from kseq.base.ports import Arrays, Checker, Port, arguments_by_name
 from kseq.export.errors import ExportError
 from kseq.export.runtime.sessions import Session, open_session
@@ -31,10 +34,11 @@ class Runner:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        returned = {port.name for port in session.outputs}
-        bare = [port._replace(name=port.name.removeprefix(STATE_IN)) for port in session.inputs]
-        self.states = [port for port in bare if STATE_OUT + port.name in returned]
-        self._carried = [(STATE_IN + port.name, STATE_OUT + port.name) for port in self.states]
+        pairs = state_pairs(*([port.name for port in side] for side in (session.inputs, session.outputs)))
+        self.states = [
+            p._replace(name=p.name.removeprefix(STATE_IN)) for p in session.inputs if p.name in pairs
+        ]
+        self._carried = list(pairs.items())
         hidden = {name for pair in self._carried for name in pair}
         self.inputs = [port for port in session.inputs if port.name not in hidden]
         self.outputs = [port for port in session.outputs if port.name not in hidden]
@@ -45,13 +49,17 @@ class Runner:
         # Where a file is fixed at one row or one frame, as for a microcontroller, this class loops.
         first = next((port for port in self.inputs if port.name in self._timed), None)
         self._frames = (
-            first.shape[1] if first and (self.states or session.metadata["sequence_outputs"]) else None
+            first.shape[1]
+            if first and (self.states or session.metadata["sequence_outputs"] or "block" in session.metadata)
+            else None
         )
+        size = self._frames or session.metadata.get("block", 1)
+        self._blocks = Blocks(size, self._timed, paces_of(session.metadata), self.outputs)
         self._one_row = bool(session.metadata) and all(port.shape[:1] == (1,) for port in session.inputs)
         self._integer = any(port.scale for port in (*self.inputs, *self.outputs))
         self._checker = Checker(
             [self._as_accepted(port) for port in self.inputs],
-            self._timed if self.states else (),
+            self._timed if self.streaming else (),
             session.metadata.get("may_be_empty", ()),
             batch_first=bool(session.metadata),
         )
@@ -59,7 +67,20 @@ class Runner:
 
     @property
     def streaming(self) -> bool:
-        return bool(self.states)
+        return bool(self.states) or not self._blocks.is_plain
+
+    @property
+    def block(self) -> int:
+        """As `kseq.Stream`'s. For a file of one length, it is that length."""
+        return self._blocks.size
+
+    @property
+    def rate(self) -> Any:
+        return self._blocks.rate
+
+    @property
+    def delay(self) -> Any:
+        return self._blocks.delay
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         outputs = self.feed(arguments_by_name(self._names, inputs, named))
@@ -70,6 +91,12 @@ class Runner:
     def feed(self, inputs: Mapping[str, Any]) -> Arrays:
         """One call, with inputs and outputs under their names in the file."""
         arrays = self._checker(inputs, self._rows)
+        if self._blocks.is_plain:
+            return self._run(arrays)
+        outputs, self._rows = self._blocks.feed(arrays, self._run), len(arrays[self._timed[0]])
+        return outputs
+
+    def _run(self, arrays: Arrays) -> Arrays:
         feed = {p.name: _encoded(p, arrays[p.name]) for p in self.inputs} if self._integer else arrays
         rows = len(feed[self._names[0]]) if self.states or self._one_row else 0
         state = self._raw_state or self._initial(rows)
@@ -85,23 +112,26 @@ class Runner:
     def reset(self) -> None:
         """Starts a new stream, which may have another batch size."""
         self._raw_state, self._rows = {}, None
+        self._blocks.reset()
 
     @property
     def state(self) -> Arrays:
         """The carried state in float, by name: empty at the start. It can be set, to resume a stream."""
-        return {
-            p.name: _decoded(p, self._raw_state[STATE_IN + p.name]) for p in self.states if self._raw_state
-        }
+        if not self._rows:
+            return {}
+        raw = self._raw_state or self._initial(self._rows)
+        return {p.name: _decoded(p, raw[STATE_IN + p.name]) for p in self.states} | self._blocks.state(
+            self._rows
+        )
 
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
-        self.reset()
-        if values:
-            arrays = Checker([self._as_accepted(port) for port in self.states])(values)
-            self._raw_state = {
-                STATE_IN + port.name: _encoded(port, arrays[port.name]) for port in self.states
-            }
-            self._rows = len(arrays[self.states[0].name])
+        if not values:
+            return self.reset()
+        blocks = copy.copy(self._blocks)
+        arrays = Checker([self._as_accepted(port) for port in self.states])(blocks.resumed(values))
+        self._raw_state = {STATE_IN + port.name: _encoded(port, arrays[port.name]) for port in self.states}
+        self._blocks, self._rows = blocks, len(next(iter(values.values())))
 
     def _advance(self, feed: Arrays, state: Arrays) -> tuple[Arrays, Arrays]:
         length = feed[self._timed[0]].shape[1] if self._frames else None
@@ -109,13 +139,11 @@ class Runner:
             outputs = self.session.run(feed | state)
             return outputs, {before: outputs[after] for before, after in self._carried}
         assert length and self._frames
-        if length % self._frames:
-            raise ValueError(f"The file takes {self._frames} frames at a time. Received {length}.")
         pieces = []
         for t in range(0, length, self._frames):
             frames = {name: feed[name][:, t : t + self._frames] for name in self._timed}
             outputs, state = self._advance(feed | frames, state)
-            pieces.append({name: outputs[name] for name in self.session.metadata["sequence_outputs"]})
+            pieces.append({name: outputs[name] for name in self._blocks.paces})
         return outputs | _joined(pieces, 1), state
 
     def _initial(self, rows: int) -> Arrays:
@@ -142,6 +170,13 @@ def state_pairs(inputs: Iterable[str], outputs: Container[str]) -> dict[str, str
     """For the name of each state's input, that of its output."""
     pairs = {name: STATE_OUT + name.removeprefix(STATE_IN) for name in inputs if name.startswith(STATE_IN)}
     return {before: after for before, after in pairs.items() if after in outputs}
+
+
+def paces_of(metadata: Mapping[str, Any]) -> dict[str, Pace]:
+    """A file that states none gives a frame for each frame, at once."""
+    rates, delays = metadata.get("rates", {}), metadata.get("delays", {})
+    names = metadata.get("sequence_outputs", ())
+    return {name: Pace(Fraction(*rates.get(name, [1])), delays.get(name, 0)) for name in names}
 
 
 def open_bytes(content: bytes, threads: int = 1) -> Runner:

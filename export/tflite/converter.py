@@ -21,7 +21,9 @@ _PRODUCTS = "FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D"
 
 def build(subject: Subject) -> bytes:
     shortcut = subject.streaming and not subject.length
-    around = functools.partial(loop.with_shortcut, timed=subject.timed) if shortcut else None
+    around = (
+        functools.partial(loop.with_shortcut, timed=subject.timed, block=subject.block) if shortcut else None
+    )
     return convert(subject.trace(loop.looped, around=around), subject.metadata)
 
 

@@ -74,15 +74,17 @@ def _run(job: Job, operands: Operands, scan: Callable[..., tuple[Any, Any]], ble
 
 
 def with_shortcut(
-    call: Callable[..., dict[str, Tensor]], tensors: Mapping[str, Tensor], timed: Sequence[str]
+    call: Callable[..., dict[str, Tensor]], tensors: Mapping[str, Tensor], timed: Sequence[str], block: int
 ) -> dict[str, Tensor]:
-    """A streaming model, which takes a call of one frame with none of the loops' bookkeeping.
+    """A streaming model, which takes a call of one block with none of the loops' bookkeeping.
 
-    It always computes the first frame, and starts over if there are more: the interpreter plans the memory of
-    an `IF`'s branch at every call, which would cost more than a small model's frame.
+    It always computes the first block, and starts over if there are more: the interpreter plans the memory of
+    an `IF`'s branch at every call, which would cost more than a small model's block.
     """
-    first = call({**tensors, **{name: tf.gather(tensors[name], [0], axis=1) for name in timed}})
-    outputs = tf.cond(tf.shape(tensors[timed[0]])[1] > 1, lambda: call(tensors), lambda: first)
+    first = call(
+        {**tensors, **{name: tf.gather(tensors[name], list(range(block)), axis=1) for name in timed}}
+    )
+    outputs = tf.cond(tf.shape(tensors[timed[0]])[1] > block, lambda: call(tensors), lambda: first)
     return {name: outputs[name] for name in first}
 
 

@@ -17,7 +17,8 @@ from kseq.layers import reset_states
 from kseq.private.keras import all_in_float32, fewer_checks, layers_in, seeds_of, without_cudnn
 from kseq.private.patching import redirect
 from kseq.streaming.inputs import ModelInputs
-from kseq.streaming.watching import Observed, watching
+from kseq.streaming.timing.plan import Chunked
+from kseq.streaming.watching import layer_outputs, watching
 
 # On TensorFlow a step of a Keras layer takes milliseconds. After so many, it is run as `predict` runs it.
 _MOST_EAGER_STEPS = 256
@@ -26,11 +27,14 @@ _MOST_EAGER_STEPS = 256
 class Reference:
     """Runs batches of any size from the model's initial state, and leaves the model as it was.
 
+    For a streaming file that takes `block` frames at a time, it gives just the frames that the file will have.
+
     Attributes:
         compiles: Whether each new shape of the inputs costs a compilation.
     """
 
-    def __init__(self, inputs: ModelInputs) -> None:
+    def __init__(self, inputs: ModelInputs, chunked: Chunked | None, block: int) -> None:
+        self._chunked, self._block = chunked, block
         self._inputs, self._model = inputs, inputs.model
         self._values = [_value_of(weight) for weight in self._model.weights]
         self._random = np.random.default_rng(0)
@@ -45,14 +49,17 @@ class Reference:
     def __call__(self, inputs: Arrays, noise: float = 0.0) -> Arrays:
         """`noise` disturbs each weight by that share."""
         values = [self._disturbed(value, noise) for value in self._values] if noise else self._values
-        return self._in_groups(inputs, lambda arrays: name_outputs(self._runner(arrays)(arrays, values)))
+        outputs = self._in_groups(inputs, lambda arrays: name_outputs(self._runner(arrays)(arrays, values)))
+        for name, (rate, delay) in self._chunked.paces.items() if self._chunked else ():
+            outputs[name] = outputs[name][:, : max(int(self._streamed(inputs) * rate) - delay, 0)]
+        return outputs
 
     def unless_too_short(self, inputs: Arrays) -> Arrays:
         """Raises if a front end leaves a sequence with no steps, which each runtime treats in its own way."""
         with watching(self._model) as calls:
             outputs = self(inputs)
         for (path, _), call in calls.items():
-            if _lacks_a_frame(call) or any(len(x.shape) > 2 and x.shape[1] == 0 for x in call.outputs or ()):
+            if any(len(x.shape) > 2 and x.shape[1] == 0 for x in call.outputs or ()):
                 raise ExportError(
                     f"The layer {path!r} leaves no steps of the inputs that were to "
                     "verify the model. Pass `example_inputs` that are long enough."
@@ -72,8 +79,15 @@ class Reference:
     def _in_groups(self, inputs: Arrays, call: Callable[[list[np.ndarray]], Mapping[str, Any]]) -> Arrays:
         """A stateful model takes its own batch size and no other."""
         names, size = self._inputs.names, self._inputs.ports[0].shape[0]
+        if chunked := self._chunked:  # The frames that are added come after all that a stream reads.
+            frames = np.arange(chunked.only_length or self._streamed(inputs) + chunked.phase)
+            inputs = inputs | {name: inputs[name].take(frames, 1, mode="wrap") for name in chunked.timed}
         with as_export_error(f"The model {self._model.name!r} failed on the inputs that were to verify it: "):
             return in_groups(lambda group: _as_arrays(call([group[name] for name in names])), inputs, size)
+
+    def _streamed(self, inputs: Arrays) -> int:
+        assert self._chunked
+        return inputs[self._chunked.timed[0]].shape[1] // self._block * self._block
 
     def _runner(self, arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
         steps = max((x.shape[1] for x in arrays if x.ndim > 1), default=1)
@@ -138,23 +152,6 @@ class Reference:
 def _value_of(weight: Any) -> np.ndarray:
     dtype = "float32" if weight.dtype in ("float16", "bfloat16") else weight.dtype
     return np.asarray(keras.ops.convert_to_numpy(weight), dtype)
-
-
-def layer_outputs(calls: Mapping[tuple[str, int], Observed]) -> dict[str, Any]:
-    """Each tensor that a layer gave, under a name that starts with the layer's path and a `#`."""
-    return {
-        f"{path}#{count}.{index}": tensor
-        for (path, count), call in calls.items()
-        for index, tensor in enumerate(call.outputs or ())
-    }
-
-
-def _lacks_a_frame(call: Observed) -> bool:
-    """On less than one frame, TensorFlow's convolution gives steps all the same, and the runtimes fail."""
-    layer = call.operation
-    if not isinstance(layer, keras.layers.STFTSpectrogram) or layer.padding != "valid":
-        return False
-    return call.inputs[0].shape[1 if layer.data_format == "channels_last" else 2] < layer.frame_length
 
 
 def _as_arrays(tensors: Mapping[str, Any]) -> Arrays:

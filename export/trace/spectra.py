@@ -1,15 +1,13 @@
-"""Framing, Fourier transforms and overlap-add, in real operations that every runtime has.
+"""Framing and Fourier transforms, in real operations that every runtime has.
 
 A transform is a few products with small bases. The runtimes' own operators would not do: TFLite's has no
 inverse and takes only powers of two, Micro has none, and on many frames all are slower than the products.
 """
 
-import contextlib
-import contextvars
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -21,6 +19,8 @@ from kseq.export.errors import ExportError
 from kseq.export.trace.graph import sizes_of
 from kseq.private import keras as patched
 from kseq.private.patching import Replacements
+from kseq.streaming import framing
+from kseq.streaming.framing import padded
 
 Parts = Sequence[Tensor]  # The real part, and the imaginary one if there is any
 
@@ -28,18 +28,6 @@ _SCOPE = "kseq_exact"
 _PRODUCT = re.compile(rf"{_SCOPE}[^;]*/(matmul|tensordot|conv)", re.IGNORECASE)
 _LONGEST_DIRECT = 128  # Beyond it, two stages are as fast as one product, and far smaller.
 _WIDEST_STAGE = 256  # Its bases take 1 MB at most.
-_WINDOWS = {"hann": tf.signal.hann_window, "hamming": tf.signal.hamming_window}
-_on_jax = contextvars.ContextVar("kseq_spectra_on_jax", default=False)
-
-
-@contextlib.contextmanager
-def as_on_jax() -> Iterator[None]:
-    """Keras's backends differ in windows of odd length, in `istft`, and in padding a short signal."""
-    token = _on_jax.set(True)
-    try:
-        yield
-    finally:
-        _on_jax.reset(token)
 
 
 def is_exact(name: str) -> bool:
@@ -60,14 +48,10 @@ def _folded(x: Tensor, kept: int = 1) -> tuple[Tensor, list[Any]]:
     return x if len(leading) == 1 else tf.reshape(x, [math.prod(leading), *sizes[-kept:]]), leading
 
 
-def _padded(x: Tensor, before: int, after: int, mode: str = "CONSTANT") -> Tensor:
-    return tf.pad(x, [(0, 0)] * (len(x.shape) - 1) + [(before, after)], mode) if before or after else x
-
-
 def _cropped(rows: Tensor, size: int) -> Tensor:
     """At most `size` columns, and a number that is known."""
     if rows.shape[1] is None:
-        return tf.reshape(_padded(rows, 0, size)[:, :size], [-1, size])
+        return tf.reshape(padded(rows, 0, size)[:, :size], [-1, size])
     return rows[:, :size] if rows.shape[1] > size else rows
 
 
@@ -113,7 +97,7 @@ def _directly(parts: Parts, size: int, bins: int, outputs: int = 2) -> Parts:
 def _in_two_stages(parts: Parts, outer: int, inner: int, bins: int, outputs: int) -> Parts:
     """Cooley and Tukey's step: a row as an [outer, inner] matrix is transformed down, then across."""
     height, count = -(-parts[0].shape[1] // inner), -(-bins // outer)
-    parts = [_turned(_padded(x, 0, height * inner - x.shape[1]), height, inner) for x in parts]
+    parts = [_turned(padded(x, 0, height * inner - x.shape[1]), height, inner) for x in parts]
     parts = [tf.reshape(x, [-1, inner * outer]) for x in _directly(parts, outer, outer)]
     parts = _times(parts, _roots(np.outer(np.arange(inner), np.arange(outer)).ravel(), inner * outer))
     parts = _directly([_turned(x, inner, outer) for x in parts], inner, count, outputs)
@@ -161,7 +145,7 @@ def _rfft(x: Tensor, fft_length: int | None = None) -> tuple[Tensor, ...]:
     bins, complex_bins = size // 2 + 1, (size - 1) // 2
     real, imag = _transform([_cropped(rows, size)], size, bins)
     # At the two ends it is exactly zero. A rounding error there would turn a phase of π into −π.
-    imag = _padded(imag[:, 1 : 1 + complex_bins], 1, bins - 1 - complex_bins) if complex_bins else imag
+    imag = padded(imag[:, 1 : 1 + complex_bins], 1, bins - 1 - complex_bins) if complex_bins else imag
     return tuple(tf.reshape(part, [*leading, bins]) for part in (real, imag))
 
 
@@ -178,12 +162,14 @@ def _irfft(x: Parts, fft_length: int | None = None) -> Tensor:
 def _extract_sequences(x: Tensor, sequence_length: int, sequence_stride: int) -> Tensor:
     """Gathers whole strides, so there are few indices."""
     rows, leading = _folded(keras.ops.convert_to_tensor(x))
+    if 0 <= (rows.shape[1] or 0) - sequence_length < sequence_stride:
+        return tf.reshape(_cropped(rows, sequence_length), [*leading, 1, sequence_length])
     spanned = -(-sequence_length // sequence_stride)
     spare = spanned * sequence_stride - sequence_length
     batch, length = sizes_of(rows)
     strides = (length + spare) // sequence_stride
     # Where there is no frame, a stride of zeros keeps the runtimes from gathering out of nothing.
-    rows = _padded(rows, 0, spare + sequence_stride)[:, : (strides + 1) * sequence_stride]
+    rows = padded(rows, 0, spare + sequence_stride)[:, : (strides + 1) * sequence_stride]
     if isinstance(strides, int):
         count = max(strides - spanned + 1, 0)
         places = np.add.outer(np.arange(count), np.arange(spanned)).astype("int32")
@@ -195,36 +181,10 @@ def _extract_sequences(x: Tensor, sequence_length: int, sequence_stride: int) ->
     return tf.reshape(frames, [*leading, count, sequence_length])
 
 
-def _overlap_add(frames: Tensor, stride: int) -> Tensor:
-    """From [batch, frames, width] to [batch, samples]."""
-    batch, count, width = sizes_of(frames)
-    spanned = -(-width // stride)
-    if spanned == 1:
-        rows = tf.reshape(_padded(frames, 0, stride - width), [batch, count * stride])
-        return rows[:, : (count - 1) * stride + width]
-    pieces = tf.reshape(_padded(frames, 0, spanned * stride - width), [batch, count, spanned, stride])
-    lines = tf.reshape(tf.transpose(pieces, [0, 2, 1, 3]), [batch, spanned, count * stride])
-    # Read back in lines that are one stride shorter, each starts one stride later than the one above.
-    length = (count + spanned - 1) * stride
-    flat = tf.reshape(_padded(lines, 0, spanned * stride), [batch, spanned * (length + stride)])
-    total = tf.reduce_sum(tf.reshape(flat[:, : spanned * length], [batch, spanned, length]), 1)
-    return total[:, : (count - 1) * stride + width]
-
-
-def _window(window: Any, length: int, fft_length: int, dtype: tf.DType) -> Tensor:
-    if isinstance(window, str):
-        with tf.init_scope():
-            # TensorFlow's window of an odd length is symmetric, and JAX's is periodic.
-            size = length + 1 if _on_jax.get() else length
-            window = _WINDOWS[window](size, periodic=size == length, dtype=dtype).numpy()[:length]
-    before = (fft_length - length) // 2
-    return _padded(keras.ops.convert_to_tensor(window, dtype.name), before, fft_length - length - before)
-
-
 def _reflected(rows: Tensor, margin: int) -> Tensor:
     length = sizes_of(rows)[1]
-    if not _on_jax.get() or (isinstance(length, int) and length > margin):
-        return _padded(rows, margin, margin, "REFLECT")
+    if not framing.follows_jax() or (isinstance(length, int) and length > margin):
+        return padded(rows, margin, margin, "reflect")
     # A signal that is shorter than the margin is reflected again and again.
     last = length - 1
     before, after = (
@@ -247,40 +207,8 @@ def _stft(
         rows = _reflected(rows, fft_length // 2)
     frames = _extract_sequences(rows, fft_length, sequence_stride)
     if window is not None:
-        frames *= _window(window, sequence_length, fft_length, frames.dtype)
+        frames *= framing.taper(window, sequence_length, fft_length, frames.dtype.name)
     return tuple(tf.reshape(part, [*leading, *sizes_of(part)[1:]]) for part in _rfft(frames))
-
-
-def _joined(frames: Tensor, window: Tensor | None, stride: int) -> Tensor:
-    if window is not None:
-        inverse = tf.signal.inverse_stft_window_fn(stride, lambda *_, **__: window)
-        frames *= inverse(frames.shape[2], frames.dtype)
-    return _overlap_add(frames, stride)
-
-
-def _joined_as_on_jax(frames: Tensor, window: Tensor | None, stride: int) -> Tensor:
-    """Each sample is divided by the weight of the frames that reach it, which is less at the ends."""
-    _, count, width = sizes_of(frames)
-    gain, window = (width / stride, tf.ones(width, frames.dtype)) if window is None else (1, window)
-    weights = _overlap_add(tf.tile(tf.reshape(window * window, [1, 1, width]), [1, count, 1]), stride)
-    return _overlap_add(frames * (window * gain), stride) / tf.where(weights > 1e-10, weights, 1.0)
-
-
-def _istft(
-    x: Parts,
-    sequence_length: int,
-    sequence_stride: int,
-    fft_length: int,
-    length: int | None = None,
-    window: Any = "hann",
-    center: bool = True,
-) -> Tensor:
-    frames, leading = _folded(_irfft(x, fft_length), kept=2)
-    taper = None if window is None else _window(window, sequence_length, fft_length, frames.dtype)
-    rows = (_joined_as_on_jax if _on_jax.get() else _joined)(frames, taper, sequence_stride)
-    start = fft_length // 2 if center else 0
-    rows = rows[:, start : (-start or None) if length is None else start + length]
-    return tf.reshape(rows, [*leading, sizes_of(rows)[1]])
 
 
 def _stft_spectrogram(layer: Any, inputs: Tensor) -> Tensor:
@@ -342,7 +270,7 @@ REPLACEMENTS: Replacements = {
     patched.RFFT: functools.partial(_instead, _rfft),
     patched.IRFFT: functools.partial(_instead, _irfft),
     patched.STFT: functools.partial(_instead, _stft),
-    patched.ISTFT: functools.partial(_instead, _istft),
+    patched.ISTFT: functools.partial(_instead, framing.istft),
     patched.MEL_FILTERS: _mel_filters,
     patched.MEL_SPECTROGRAM_CALL: _exactly,
     patched.STFT_SPECTROGRAM_CALL: functools.partial(_instead, _stft_spectrogram),

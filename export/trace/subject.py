@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -19,22 +19,17 @@ from kseq.export.options import Options
 from kseq.export.runtime.runners import STATE_IN, STATE_OUT
 from kseq.export.trace import substitutes
 from kseq.export.trace.graph import Graph, dtype_in_file, freeze
-from kseq.export.trace.reference import Reference, layer_outputs
+from kseq.export.trace.reference import Reference
 from kseq.export.trace.weights import check_weights, initial_values, running_on, variables_of
-from kseq.private.keras import layers_in, without_cudnn
+from kseq.private.keras import all_in_float32, layers_in, without_cudnn
 from kseq.private.patching import redirect
-from kseq.streaming.chunking import Chunked
+from kseq.streaming.errors import CannotStream
 from kseq.streaming.hooks import HasMetadata, HasStandIn, TakesEmptyInputs
 from kseq.streaming.inputs import ModelInputs
 from kseq.streaming.rerouting import Rerouting
-from kseq.streaming.watching import watching
-
-
-class Probe(NamedTuple):
-    """Asks for a file whose outputs are these of `Reference.by_layer`."""
-
-    outputs: Sequence[str]
-    carries_state: bool  # If not, the state passes through, and the file holds no later layer.
+from kseq.streaming.timing.analysis import analyse
+from kseq.streaming.timing.plan import Chunked
+from kseq.streaming.watching import layer_outputs, watching
 
 
 class Subject:
@@ -43,35 +38,40 @@ class Subject:
     Attributes:
         given, model: What the user passed, and what is exported for it.
         inputs: The file's, without the states.
-        states: Those of a streaming model, under their bare names.
         timed: The inputs that have a time axis.
         batch, length: The rows and the steps that a call takes, where that is fixed.
         window: The length that the model itself declares, if it does.
-        sequence_outputs: The outputs of a streaming model that have a frame for each frame.
+        chunked: The streaming form of the model, if it is to stream.
+        block: The input frames to one step of a streaming model. It is 1 for any other.
+        probe: If there are any, the file's outputs are these of `Reference.by_layer`.
         reference: Gives what the model itself computes for whole sequences.
     """
 
     def __init__(self, model: Any, options: Options, names: Sequence[str] = ()) -> None:
         self.given, self.options, self.streaming = model, options, bool(options.streaming)
-        self.probe: Probe | None = None
+        self.probe: Sequence[str] = ()
         with as_export_error(), tf.device("CPU"), redirect(without_cudnn()):
             self.model = model.export_model(self.streaming) if isinstance(model, HasStandIn) else model
             check_weights(self.model)
             self._inputs = ModelInputs(self.model, options.example_inputs, names)
             self._cells = _twins(self.model)
-            self._chunked = Chunked(self._inputs, self._cells) if self.streaming else None
-        self.timed = self._chunked.timed if self._chunked else self._inputs.likely_timed()
-        self.sequence_outputs = self._chunked.sequence_outputs if self._chunked else []
+            self.chunked = self._analysed()
+            self.block = self.chunked.block if self.chunked else 1
+            if (options.length or 0) % self.block:
+                raise CannotStream(
+                    f"The model {self.model.name!r} streams in blocks of {self.block} frames, so `length` must "
+                    f"be a multiple of that. Received: length={options.length}."
+                )
+        self.timed = self.chunked.timed if self.chunked else self._inputs.likely_timed()
         self._ports = self._inputs.ports
-        if any_layer_has(self.model, "stateful") and self._ports[0].shape[0] != 1:
+        is_tied = self.chunked and self.chunked.only_batch
+        if any_layer_has(self.model, "stateful") and self._ports[0].shape[0] != 1 and not is_tied:
             self._ports = [port.resized(0, None) for port in self._ports]  # That was the batch of training.
         has_length = self.streaming or options.length
         self.inputs = self._with_length(options.length) if has_length else self._ports
         self.window = next((port.shape[1] for port in self._ports if port.name in self.timed), None)
         self.batch = self.inputs[0].shape[0]
         self.length = next((port.shape[1] for port in self.inputs if port.name in self.timed), None)
-        states = self._chunked.states if self._chunked else []
-        self.states = [Port(state.name, (self.batch, state.shape[1]), "float32") for state in states]
         self.examples, self.signals, self.packed = (
             self._inputs.examples,
             self._inputs.signals,
@@ -79,7 +79,7 @@ class Subject:
         )
         self.placeholders = self._inputs.placeholders
         self.padding = self._inputs.blank("float32")
-        self.reference = Reference(self._inputs)
+        self.reference = Reference(self._inputs, self.chunked, self.call_frames)
         self._variables = [
             *variables_of(self.model),
             *(v for cell in self._cells.values() for v in cell.variables),
@@ -88,10 +88,38 @@ class Subject:
         self._random = np.random.default_rng(0)
         self._structure = "array"
 
-    def probed(self, probe: Probe | None) -> "Subject":
+    def probed(self, probe: Sequence[str]) -> "Subject":
         other = copy.copy(self)
-        other.probe, other.sequence_outputs = probe, [] if probe else self.sequence_outputs
+        if probe:
+            other.probe = probe
+            with as_export_error():
+                other.chunked = other._analysed()
         return other
+
+    def _analysed(self) -> Chunked | None:
+        if not self.streaming:
+            return None
+        is_traced_here = keras.backend.backend() == "tensorflow"
+        with redirect({**all_in_float32(), **(substitutes.REPLACEMENTS if is_traced_here else {})}):
+            return analyse(self._inputs, self._cells, self.probe)
+
+    @property
+    def sequence_outputs(self) -> list[str]:
+        """The outputs of a streaming model that have a time axis."""
+        return list(self.chunked.paces) if self.chunked else []
+
+    @property
+    def call_frames(self) -> int:
+        """The fewest frames that the file takes."""
+        return self.length or self.block
+
+    def fitting(self, length: int) -> int:
+        """A length of about so many frames on which a streaming file and the model can be compared."""
+        assert self.chunked
+        if only := self.chunked.only_length:
+            return max(only - only % self.call_frames, self.call_frames)
+        length = max(length, self.chunked.lead + self.block)
+        return length + -length % self.call_frames
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -104,6 +132,7 @@ class Subject:
             "sequence_outputs": list(self.sequence_outputs),
             "may_be_empty": list(empty.export_empty_inputs()) if empty else [],
             "model": stored.export_metadata() if stored else {},
+            **(_pacing(self.chunked) if self.chunked else {}),
         }
 
     def speaker(self, hook: type) -> Any:
@@ -143,18 +172,15 @@ class Subject:
 
     def _call(self, runner: JobRunner, tensors: Mapping[str, Any]) -> dict[str, Any]:
         values = [tf.constant(value.astype(dtype_in_file(value), copy=False)) for value in self._values]
-        with running_on(self._variables, values, runner), watching(self.model) as calls:
-            if self._chunked:
-                outputs, state = self._chunked(
-                    tensors, {p.name: tensors[STATE_IN + p.name] for p in self.states}
-                )
+        with running_on(self._variables, values, runner):
+            if self.chunked:
+                before = {port.name: tensors[STATE_IN + port.name] for port in self.chunked.states}
+                outputs, state = self.chunked(tensors, before)
             else:
-                with redirect(Rerouting(self._cells).replacements()):
+                with redirect(Rerouting(self._cells).replacements()), watching(self.model) as calls:
                     outputs, state = call_for_inference(self.model, self._inputs.packed(tensors)), {}
-        if self.probe:
-            seen = layer_outputs(calls)
-            outputs = {name: seen[name] for name in self.probe.outputs if name in seen}
-            state = state if self.probe.carries_state else {name: tensors[STATE_IN + name] for name in state}
+                if self.probe:
+                    outputs = {name: x for name, x in layer_outputs(calls).items() if name in self.probe}
         if keras.tree.is_nested(outputs):
             self._structure = "dict" if isinstance(outputs, Mapping) else "list"
         named = name_outputs(outputs) | {STATE_OUT + name: value for name, value in state.items()}
@@ -162,13 +188,23 @@ class Subject:
 
     @property
     def _state_inputs(self) -> list[Port]:
-        return [port._replace(name=STATE_IN + port.name) for port in self.states]
+        states = self.chunked.states if self.chunked else []
+        return [Port(STATE_IN + state.name, (self.batch, state.shape[1]), "float32") for state in states]
 
     def _with_length(self, length: int | None) -> list[Port]:
         return [port.resized(1, length) if port.name in self.timed else port for port in self._ports]
 
 
 Build = Callable[[Subject], bytes]  # Makes a file
+
+
+def _pacing(chunked: Chunked) -> dict[str, Any]:
+    return {
+        "block": chunked.block,
+        "lead": chunked.lead,
+        "rates": {name: pace.rate.as_integer_ratio() for name, pace in chunked.paces.items()},
+        "delays": {name: pace.delay for name, pace in chunked.paces.items()},
+    }
 
 
 def _twins(model: Any) -> dict[int, kseq.Cell]:

@@ -1,12 +1,13 @@
 """Finds the first layer at which a file and its model part, by making files that give each layer's output."""
 
 import bisect
+from collections.abc import Sequence
 
 import numpy as np
 
 from kseq.base.ports import Arrays, relative_errors
 from kseq.export.errors import ExportError, ToolFailure
-from kseq.export.trace.subject import Build, Probe, Subject
+from kseq.export.trace.subject import Build, Subject
 from kseq.export.verify import cases
 from kseq.export.verify.feeding import Case, Opener, run_file
 from kseq.export.verify.variation import Variation
@@ -16,11 +17,11 @@ def parting_layer(subject: Subject, build: Build, opener: Opener, case: Case, to
     """The first layer that is off on this case, or None if that cannot be found."""
     try:
         case = case._replace(expected=subject.reference.by_layer(case.inputs))
-        probed = subject.probed(Probe(list(case.expected), carries_state=True))
+        probed = subject.probed(list(case.expected))
         (actual,) = run_file(probed, build(probed), [case], opener)
     except ExportError:
         return None
-    errors = _errors(case.expected, actual, bool(subject.options.quantize))
+    errors = _errors(case.expected, actual, probed.sequence_outputs, bool(subject.options.quantize))
     # An error may grow past the tolerance only in a later layer than the one that makes it.
     limit = min(tolerance, max(errors.values(), default=0) / 3)
     return next((_path(name) for name, error in errors.items() if error > limit), None)
@@ -30,8 +31,8 @@ def failing_layer(subject: Subject, build: Build, opener: Opener) -> str | None:
     """The first layer with which a file can no longer be made or run."""
 
     def fails(name: str) -> bool:
-        probed = subject.probed(Probe([name], carries_state=False))
         try:
+            probed = subject.probed([name])
             run_file(probed, build(probed), tried, opener)
         except ExportError as error:
             return isinstance(error, ToolFailure)
@@ -46,14 +47,15 @@ def failing_layer(subject: Subject, build: Build, opener: Opener) -> str | None:
     return _path(names[first]) if first < len(names) else None
 
 
-def _errors(expected: Arrays, actual: Arrays, is_quantized: bool) -> dict[str, float]:
+def _errors(
+    expected: Arrays, actual: Arrays, sequences: Sequence[str], is_quantized: bool
+) -> dict[str, float]:
     errors = {}
     for name, wanted in expected.items():
-        if name not in actual or not wanted.size:
+        if name not in actual or not actual[name].size:
             continue
         got = actual[name]
-        if got.shape != wanted.shape and got.shape[2:] == wanted.shape[2:] and wanted.ndim > 2:
-            got, wanted = got[:, -1], wanted[:, -1]  # A stream's padding and windows have other lengths.
+        wanted = wanted[:, : got.shape[1]] if name in sequences else wanted  # A stream trails the whole.
         if is_quantized:
             variation = Variation([wanted], wanted.shape[-1] if wanted.ndim > 2 else 1)
             errors[name] = max(error for error, _ in variation.errors([(wanted, got)], []))

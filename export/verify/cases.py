@@ -25,9 +25,13 @@ def examples(subject: Subject) -> Iterator[Case]:
     if not subject.examples:
         return
     count = min(_MOST_EXAMPLES, max(1, _MOST_VALUES // sum(x[0].size for x in subject.examples.values())))
-    inputs, block = {name: value[:count] for name, value in subject.examples.items()}, subject.length
+    inputs = {name: value[:count] for name, value in subject.examples.items()}
     lengths = [inputs[name].shape[1] for name in subject.timed]
-    if not block or all(n % block == 0 if subject.streaming else n == block for n in lengths):
+    if subject.streaming:
+        fits = all(subject.fitting(whole := n - n % subject.call_frames) == whole for n in lengths)
+    else:
+        fits = not subject.length or all(n == subject.length for n in lengths)
+    if fits:
         yield Case(inputs, subject.reference(inputs), "`example_inputs`")
 
 
@@ -35,13 +39,17 @@ def usual_draws(subject: Subject) -> Iterator[Case]:
     """Inputs of several sizes. A size that the model refuses is left out."""
     values_per_step, failure = 0.0, None
     brief = subject.reference.unrolls or (subject.length and not subject.streaming)
-    sizes, count = _SIZES[:-1] if brief else _SIZES, 0
+    sizes, count = list(_SIZES[:-1] if brief else _SIZES), 0
     window = subject.window or 0
+    lead = subject.chunked.lead if subject.chunked else 0
+    sizes = [(batch, lead + blocks * subject.block) for batch, blocks in sizes]
     own = [(1, window)] if subject.streaming and window > sizes[-1][1] else []
     for batch, length in (*sizes, *own, *([] if subject.length else _LONGER)):
         if count > 1 and (batch, length) in _LONGER:
             break
-        length = min(length, max(8, int(_MOST_VALUES / batch / (values_per_step or 1))))
+        length = min(
+            length, max(lead + 8 * subject.block, int(_MOST_VALUES / batch / (values_per_step or 1)))
+        )
         try:
             case = drawn(subject, batch, length, chunks=(1,) if batch == 2 else MIXED)
         except ExportError as error:
@@ -65,8 +73,10 @@ def scaled_draws(subject: Subject, length: int) -> Iterator[Case]:
 
 
 def drawn(subject: Subject, batch: int, length: int, scale: float = 1, chunks: Sequence[int] = MIXED) -> Case:
-    if block := subject.length:
-        length = block * (max(-(-length // block), 1 + (length > 1)) if subject.streaming else 1)
+    if subject.streaming:
+        length = subject.fitting(max(length, 2 * subject.call_frames) if length > 1 else 1)
+    elif subject.length:
+        length = subject.length
     inputs = subject.draw(subject.batch or batch, length, scale)
     label = "`example_inputs`, cut and repeated" if subject.examples else "random inputs"
     label += f" at {scale:g} times their usual size" if scale != 1 else ""

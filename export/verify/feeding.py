@@ -24,14 +24,14 @@ class Case(NamedTuple):
     inputs: Arrays
     expected: Arrays
     label: str  # What the inputs are, for a refusal
-    chunks: Sequence[int] = MIXED  # The frames of each call, where a streaming file takes any number
+    chunks: Sequence[int] = MIXED  # The blocks of each call, where a streaming file takes any number
 
 
 class _Feeding(NamedTuple):
     inputs: Arrays
     cuts: Sequence[int]  # Where one call ends and the next begins
     timed: Sequence[str]
-    joined: Sequence[str]  # The outputs that have a frame for each frame
+    joined: Sequence[str]  # The outputs that have a time axis
     batch: int | None
 
 
@@ -42,12 +42,9 @@ def run_file(subject: Subject, content: bytes, cases: Sequence[Case], opener: Op
 
 def _run_of(subject: Subject, case: Case) -> _Feeding:
     length, cuts, joined = steps(subject, case.inputs), [], subject.sequence_outputs
-    # A runner loops by itself over a file that takes one block a call, but not for the outputs of a probe.
-    if subject.streaming and (subject.probe or not subject.length):
-        ends = itertools.accumulate(itertools.cycle([subject.length] if subject.length else case.chunks))
+    if subject.streaming and not subject.length:  # A runner loops by itself over a file of one length.
+        ends = itertools.accumulate(subject.block * count for count in itertools.cycle(case.chunks))
         cuts = list(itertools.takewhile(lambda end: end < length, ends))
-    if subject.streaming and subject.probe:
-        joined = [name for name, x in case.expected.items() if x.ndim > 1 and x.shape[1] == length]
     return _Feeding(case.inputs, cuts, subject.timed if cuts else (), joined if cuts else (), subject.batch)
 
 

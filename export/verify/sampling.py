@@ -8,13 +8,13 @@ import numpy as np
 
 from kseq.base.ports import Arrays
 from kseq.export.errors import ExportError
-from kseq.export.quantize.calibration import STREAM_FRAMES, Calibration, batched, rows, steps
+from kseq.export.quantize.calibration import Calibration, batched, rows, steps
 from kseq.export.trace.subject import Subject
 from kseq.export.verify import cases
 from kseq.export.verify.feeding import Case
 from kseq.export.verify.variation import Variation
 
-# The frames that the model is run on, to learn how its outputs vary, and those that a file is run on.
+# The blocks that the model is run on, to learn how its outputs vary, and those that a file is run on.
 _SURVEYED, _CHECKED = (2000, 400_000), (1000, 20_000)
 _PRODUCTS_SURVEYED, _PRODUCTS_CHECKED = 2e10, 8e8  # Within those limits, so many multiplications decide.
 _MOST_VALUES = 8_000_000  # In the inputs and outputs that are held
@@ -32,7 +32,9 @@ class Selection(NamedTuple):
 
 def from_draws(subject: Subject, is_quantized: bool) -> Selection:
     usual = [*cases.usual_draws(subject)]
-    length = min((n for case in usual if (n := steps(subject, case.inputs)) > 1), default=1)
+    lengths = sorted(steps(subject, case.inputs) for case in usual)
+    least = subject.fitting(1) if subject.streaming and not subject.length else 1
+    length = next((n for n in lengths if n > least), lengths[0])
     usual, hard = [*cases.examples(subject), *usual], list(cases.scaled_draws(subject, length))
     if not is_quantized:
         return Selection(usual, hard=hard)
@@ -47,9 +49,12 @@ def from_data(subject: Subject, data: Calibration) -> Selection:
     shortest = steps(subject, first.inputs)
     values = sum(x.size for x in (*first.inputs.values(), *first.expected.values()))
     most = _MOST_VALUES * rows(first.inputs) * steps(subject, first.inputs) / values
-    checked = int(min(np.clip(_PRODUCTS_CHECKED / weights / slowness, *_CHECKED), most / 2))
-    surveyed = int(min(np.clip(_PRODUCTS_SURVEYED / weights, *_SURVEYED), most))
-    longest, shapes = max(STREAM_FRAMES, checked // 4, shortest), 4 if subject.reference.compiles else 100
+    checked = int(min(subject.block * np.clip(_PRODUCTS_CHECKED / weights / slowness, *_CHECKED), most / 2))
+    surveyed = int(min(subject.block * np.clip(_PRODUCTS_SURVEYED / weights, *_SURVEYED), most))
+    longest, shapes = (
+        max(data.stream_frames, checked // 4, shortest),
+        4 if subject.reference.compiles else 100,
+    )
 
     typical = data.some(checked, 4, longest).tolist()
     others = data.some(surveyed, 0, longest)[len(typical) : 20_000].tolist()
@@ -76,7 +81,7 @@ def from_data(subject: Subject, data: Calibration) -> Selection:
 
 def _first(subject: Subject, data: Calibration) -> Case:
     """The start of one sequence or, if a wide front end needs that, all of it."""
-    (inputs,) = data.take(data.order[:1], _FIRST_STEPS)
+    (inputs,) = data.take(data.order[:1], _FIRST_STEPS * subject.block)
     with contextlib.suppress(ExportError):
         return Case(inputs, subject.reference.unless_too_short(inputs), "`calibration`")
     return cases.answered(subject, data.take(data.order[:1]), "`calibration`")[0]
@@ -103,9 +108,10 @@ def _notable(
 def _variations(subject: Subject, sample: Sequence[Case]) -> dict[str, Variation]:
     def channels(name: str) -> int:
         shapes = [(case.expected[name].shape, steps(subject, case.inputs)) for case in sample]
-        along_time = all(shape[-1:] == (length,) for shape, length in shapes) and (
-            name in subject.sequence_outputs or not (subject.streaming or subject.length)
-        )
+        if subject.streaming:
+            along_time = name in subject.sequence_outputs and len(shapes[0][0]) == 2
+        else:
+            along_time = not subject.length and all(shape[-1:] == (length,) for shape, length in shapes)
         varies = len({shape[-1:] for shape, _ in shapes}) > 1
         return 1 if len(shapes[0][0]) < 2 or along_time or varies else shapes[0][0][-1]
 

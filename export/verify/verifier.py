@@ -8,7 +8,7 @@ import numpy as np
 
 from kseq.base.ports import Arrays
 from kseq.export.errors import ExportError
-from kseq.export.quantize.calibration import STREAM_FRAMES, Calibration, rows, steps
+from kseq.export.quantize.calibration import Calibration, rows, steps
 from kseq.export.quantize.search import Candidate
 from kseq.export.trace.subject import Subject
 from kseq.export.verify import cases, resolution, rounding, sampling
@@ -43,7 +43,7 @@ class Verifier:
             selection = sampling.from_draws(subject, self._is_quantized)
         elif self._own_measure:  # A generator judges row by row, slowly.
             selection = sampling.Selection(
-                cases.sampled(subject, data, data.order[:4].tolist(), STREAM_FRAMES, 4)
+                cases.sampled(subject, data, data.order[:4].tolist(), data.stream_frames, 4)
             )
         else:
             selection = sampling.from_data(subject, data)
@@ -165,9 +165,10 @@ class Verifier:
     @functools.cached_property
     def _streams(self) -> list[Any]:
         """Inputs, or their case once the model has run them."""
-        if not self._data or (self._shortest > STREAM_FRAMES):
+        chunked = self.subject.chunked
+        if not self._data or self._shortest > self._data.stream_frames or (chunked and chunked.only_length):
             return [None]
-        return [self._data.stream(start) for start in (0, 700, 1400)]
+        return [self._data.stream(start * self.subject.block) for start in (0, 700, 1400)]
 
     def _stream_case(self, index: int) -> Case:
         if not isinstance(self._streams[index], Case):

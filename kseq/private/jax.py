@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax.core import Tracer, eval_jaxpr
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, get_opaque_trace_state
 from jax.interpreters import mlir
 
 from kseq.private.keras import EXPORTER
@@ -26,6 +26,11 @@ def own_function_name(call: Any) -> str | None:
 def part_of(jaxpr: Any, **changes: Any) -> Any:
     """A jaxpr with other inputs, outputs and equations."""
     return jaxpr.replace(debug_info=jaxpr.debug_info.with_unknown_names(), **changes)
+
+
+def current_trace() -> Any:
+    """Something that is equal within one trace, and not within a function that this trace compiles."""
+    return get_opaque_trace_state()
 
 
 def tracing_for_a_file() -> bool:
@@ -50,3 +55,8 @@ _either.multiple_results = True
 _either.def_impl(lambda *inputs, operation: operation.local(*inputs))
 _either.def_abstract_eval(lambda *inputs, operation: jax.make_jaxpr(operation.local)(*inputs).out_avals)
 mlir.register_lowering(_either, _lower)
+
+# Stands in a trace, which is only read, for work whose `results` have these types.
+opaque = Primitive("kseq_mark")
+opaque.multiple_results = True
+opaque.def_abstract_eval(lambda *inputs, index, results: results)

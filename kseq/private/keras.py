@@ -130,11 +130,15 @@ def trace_symbolically(function: Callable[..., Any], inputs: Any) -> None:
 ANY_CALL = keras.Operation, "__call__"
 RNN_CALL = keras.layers.RNN, "call"
 TIME_DISTRIBUTED_CALL = keras.layers.TimeDistributed, "call"
-CONV_CALL = keras.layers.Conv1D, "call"
-ZERO_PADDING_CALL = keras.layers.ZeroPadding1D, "call"
 DUMP_LAMBDA, LOAD_LAMBDA = (python_utils, "func_dump"), (python_utils, "func_load")
 _NUMPY = getattr(backend, "ops", backend).numpy  # Keras 3.16 moved it.
 ARGMAX, ARGMIN = (_NUMPY, "argmax"), (_NUMPY, "argmin")
+PAD, RESIZE = (_NUMPY, "pad"), (getattr(backend, "ops", backend).image, "resize")
+_NN = getattr(backend, "ops", backend).nn
+CONVOLUTIONS = [(_NN, name) for name in ("conv", "depthwise_conv", "separable_conv")]
+CONV_TRANSPOSE, MAX_POOL, AVERAGE_POOL = (
+    (_NN, name) for name in ("conv_transpose", "max_pool", "average_pool")
+)
 _MATH = getattr(backend, "ops", backend).math
 FRAMING, STFT, ISTFT = ((_MATH, name) for name in ("extract_sequences", "stft", "istft"))
 FFT, FFT2, RFFT, IRFFT = ((_MATH, name) for name in ("fft", "fft2", "rfft", "irfft"))

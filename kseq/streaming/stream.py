@@ -1,6 +1,7 @@
 """Runs a whole model chunk by chunk."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,29 +9,33 @@ import keras
 import numpy as np
 
 from kseq import engine
+from kseq.base.blocks import Blocks
 from kseq.base.ports import Arrays, Checker, arguments_by_name
-from kseq.base.trees import Tensor
+from kseq.base.trees import Tensor, tensors_of, with_tensors
 from kseq.engine.backend import backend
-from kseq.streaming.chunking import Chunked
 from kseq.streaming.hooks import HasStandIn
 from kseq.streaming.inputs import ModelInputs, stepwise
+from kseq.streaming.timing.analysis import analyse
+from kseq.streaming.timing.plan import Chunked
+
+_MOST_UNROLLED = 4  # Steps. A few are sooner taken than a kernel is called.
 
 
 class Stream:
-    """Takes frames, shaped (batch, frames, ...), and gives what `model` would for the sequence so far.
+    """Takes frames, shaped (batch, frames, ...), and gives the frames of `model`'s output that are now known.
 
         stream = kseq.Stream(model)
         for chunk in chunks:
             outputs = stream(chunk)
         stream.reset()
 
-    The model may hold kseq's or Keras's recurrent layers, causal convolutions and masks. A layer that needs
-    the future is refused by name. The stream has a state of its own, so one model can serve many streams; it
-    reads the model's weights as they are at each call. Inputs and outputs are NumPy arrays, in the model's
-    structure.
+    The outputs, joined, are the first frames of what the model gives for the whole sequence. An output with no
+    time axis describes the whole blocks so far. A layer that needs all of the future is refused by name. The
+    stream has a state of its own, so one model can serve many streams; it reads the model's weights as they are
+    at each call. Inputs and outputs are NumPy arrays, in the model's structure.
 
     Args:
-        example_inputs: A batch of inputs, where the shapes are not known or random values would not do.
+        example_inputs: A batch of inputs, where the shapes are not known.
     """
 
     def __init__(self, model: Any, example_inputs: Any = None) -> None:
@@ -40,61 +45,109 @@ class Stream:
         self._chunked: Chunked | None = None
         self._calls: dict[bool, Callable[[Sequence[Any]], list[Tensor]]] = {}
         self._state: list[Any] = []
+        self._rows: int | None = None
         if example_inputs is not None or ModelInputs.are_known(self.model):
             self._prepare(example_inputs)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         chunked = self._chunked or self._prepare(named or (inputs[0] if len(inputs) == 1 else list(inputs)))
-        rows = self._state[0].shape[0] if self._state else None
-        values = self._checker(arguments_by_name(self._checker.names, inputs, named), rows)
-        rows, frames = values[chunked.timed[0]].shape[:2]
-        state = self._state or [np.zeros(port.sized(rows), port.dtype) for port in chunked.states]
-        call = self._calls.get(frames == 1) or self._compile(frames == 1)
-        results = call([*values.values(), *state])
-        self._state = results[: len(state)]
-        outputs = [np.array(output) for output in results[len(state) :]]
-        return outputs[0] if self._structure == 0 else keras.tree.pack_sequence_as(self._structure, outputs)
+        values = self._checker(arguments_by_name(self._checker.names, inputs, named), self._rows)
+        outputs = self._advance(values) if self._blocks.is_plain else self._blocks.feed(values, self._advance)
+        if chunked.states or not self._blocks.is_plain:
+            self._rows = len(values[chunked.timed[0]])
+        arrays = list(outputs.values())
+        return arrays[0] if chunked.structure == 0 else with_tensors(chunked.structure, arrays)
+
+    @property
+    def block(self) -> int:
+        """The input frames to one step. Fewer are held back until the block is full."""
+        return self._prepared().size
+
+    @property
+    def rate(self) -> Any:
+        """The output frames for each input frame, a Fraction. A dict by output, if they differ."""
+        return self._prepared().rate
+
+    @property
+    def delay(self) -> Any:
+        """How many output frames the stream trails its input by. A dict by output, if they differ."""
+        return self._prepared().delay
 
     def reset(self) -> None:
         """Starts a new sequence, which may have another batch size."""
-        self._state = []
+        self._state, self._rows = [], None
+        if self._chunked:
+            self._blocks.reset()
 
     @property
     def state(self) -> Arrays:
         """The carried state, by name: empty at the start. It can be set, to resume a stream."""
-        ports = self._chunked.states if self._chunked and self._state else []
-        return {port.name: np.array(value) for port, value in zip(ports, self._state, strict=True)}
+        if not (self._chunked and self._rows):
+            return {}
+        values = zip(self._chunked.states, self._state or self._zeros(self._rows), strict=True)
+        return {port.name: np.array(value) for port, value in values} | self._blocks.state(self._rows)
 
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
-        ports = self._chunked.states if self._chunked else []
-        self._state = list(Checker(ports)(values).values()) if values else []
+        if not values:
+            return self.reset()
+        blocks = copy.copy(self._prepared())
+        assert self._chunked
+        self._state = list(Checker(self._chunked.states)(blocks.resumed(values)).values())
+        self._blocks, self._rows = blocks, len(next(iter(values.values())))
+
+    def _prepared(self) -> Blocks:
+        if not self._chunked:
+            raise ValueError("The shapes of the model's inputs are not known yet. Pass `example_inputs`.")
+        return self._blocks
 
     def _prepare(self, examples: Any) -> Chunked:
         if not self.model.built and examples is not None:
             self.model(keras.tree.map_structure(keras.ops.convert_to_tensor, examples))
         inputs = ModelInputs(self.model, examples)
-        self._chunked = chunked = Chunked(inputs)
+        chunked = analyse(inputs)
         ports = [port.resized(1, None) if port.name in chunked.timed else port for port in inputs.ports]
-        self._checker = Checker([port.resized(0, None) for port in ports], chunked.timed)
+        self._checker = Checker([port.resized(0, chunked.only_batch) for port in ports], chunked.timed)
+        self._blocks = Blocks(chunked.block, chunked.timed, chunked.paces, chunked.outputs)
+        self._chunked = chunked
         return chunked
 
-    def _compile(self, one_frame: bool) -> Callable[[Sequence[Any]], list[Tensor]]:
-        """A single frame has a function of its own, with no loop in it."""
-        assert self._chunked is not None
+    def _zeros(self, rows: int) -> list[np.ndarray]:
+        assert self._chunked
+        return [np.zeros(port.sized(rows), port.dtype) for port in self._chunked.states]
+
+    def _advance(self, values: Arrays) -> Arrays:
+        assert self._chunked
+        rows, frames = values[self._chunked.timed[0]].shape[:2]
+        state, is_one_block = self._state or self._zeros(rows), frames == self._chunked.block
+        results = (self._calls.get(is_one_block) or self._compile(is_one_block))([*values.values(), *state])
+        self._state = results[: len(state)]
+        return {
+            p.name: np.array(x) for p, x in zip(self._chunked.outputs, results[len(state) :], strict=True)
+        }
+
+    def _compile(self, is_one_block: bool) -> Callable[[Sequence[Any]], list[Tensor]]:
+        """A single block has a function of its own, of fixed sizes."""
+        assert self._chunked
         chunked, names = self._chunked, self._checker.names
 
         def advance(tensors: Sequence[Tensor]) -> list[Tensor]:
             state = {
                 port.name: value for port, value in zip(chunked.states, tensors[len(names) :], strict=True)
             }
-            with engine.override(stepwise) if one_frame else contextlib.nullcontext():
+            with (
+                engine.override(stepwise)
+                if is_one_block and chunked.most_steps <= _MOST_UNROLLED
+                else contextlib.nullcontext()
+            ):
                 outputs, after = chunked(dict(zip(names, tensors, strict=False)), state)
-            self._structure = keras.tree.map_structure(lambda _: 0, outputs)
-            return [*after.values(), *keras.tree.flatten(outputs)]
+            return [*after.values(), *tensors_of(outputs)]
 
-        ports = [p.resized(1, 1) if one_frame and p.name in chunked.timed else p for p in self._checker.ports]
-        self._calls[one_frame] = backend().compile_call(
+        ports = [
+            p.resized(1, chunked.block) if is_one_block and p.name in chunked.timed else p
+            for p in self._checker.ports
+        ]
+        self._calls[is_one_block] = backend().compile_call(
             advance, [*ports, *chunked.states], self.model.weights
         )
-        return self._calls[one_frame]
+        return self._calls[is_one_block]

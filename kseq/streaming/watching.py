@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -19,17 +19,21 @@ _OPAQUE = Recurrent, keras.layers.RNN, keras.layers.Bidirectional, keras.layers.
 
 class Observed(NamedTuple):
     operation: Any
-    caller: Any
     inputs: list[Tensor]
     outputs: list[Tensor] | None  # None if it raised.
 
 
 @contextlib.contextmanager
-def watching(model: Any) -> Iterator[dict[tuple[str, int], Observed]]:
-    """Gives the calls within this block in the order that they end, by the layer's path and their count."""
+def watching(
+    model: Any, enter: Callable[[str, Any], None] = lambda *_: None
+) -> Iterator[dict[tuple[str, int], Observed]]:
+    """Gives the calls within this block in the order that they end, by the layer's path and their count.
+
+    `enter(path, layer)` is told each time that a layer starts, or goes on after one inside it.
+    """
     calls: dict[tuple[str, int], Observed] = {}
     counts: Counter[str] = Counter()
-    callers, paths = [model], layer_paths(model)
+    callers, trail, paths = [model], [model.name], layer_paths(model)
 
     def record(original: Any, operation: Any, *args: Any, **kwargs: Any) -> Any:
         named = isinstance(operation, keras.layers.Layer) or isinstance(callers[-1], keras.Model)
@@ -41,21 +45,37 @@ def watching(model: Any) -> Iterator[dict[tuple[str, int], Observed]]:
         counts[path] += 1
         key, outputs = (path, counts[path]), None
         callers.append(operation)
+        trail.append(path)
+        enter(path, operation)
         try:
             _require_a_whole_window(operation, path, _tensors(args))
             result = original(operation, *args, **kwargs)
             outputs = _tensors(result)
             return result
         finally:
-            callers.pop()
-            calls[key] = Observed(operation, callers[-1], _tensors(args), outputs)
+            del callers[-1], trail[-1]
+            enter(trail[-1], callers[-1])
+            calls[key] = Observed(operation, _tensors(args), outputs)
 
     with redirect({ANY_CALL: record}):
         yield calls
 
 
+def layer_outputs(calls: Mapping[tuple[str, int], Observed]) -> dict[str, Any]:
+    """Each tensor that a layer gave, under a name that starts with the layer's path and a `#`."""
+    return {
+        f"{path}#{count}.{index}": tensor
+        for (path, count), call in calls.items()
+        for index, tensor in enumerate(call.outputs or ())
+    }
+
+
 def _require_a_whole_window(operation: Any, path: str, inputs: list[Tensor]) -> None:
     """On less, TensorFlow logs an error, or with oneDNN gives steps that hold anything."""
+    if isinstance(operation, keras.layers.STFTSpectrogram) and operation.padding == "valid":
+        length = inputs[0].shape[1 if operation.data_format == "channels_last" else 2]
+        if length is not None and length < operation.frame_length:
+            raise ValueError(f"The layer {path!r} leaves nothing of {length} samples.")
     has_window = hasattr(operation, "kernel_size") or hasattr(operation, "pool_size")
     if has_window and type(operation).__module__.startswith("keras.") and not isinstance(operation, _OPAQUE):
         shape = tuple(inputs[0].shape) if inputs else (None, None)

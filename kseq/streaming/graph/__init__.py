@@ -1,0 +1,1 @@
+"""Reads a model's trace, on either backend, into one kind of graph."""

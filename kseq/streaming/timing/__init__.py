@@ -1,0 +1,1 @@
+"""Follows time through a model's graph, and computes each operation on one chunk of a stream."""

@@ -1,0 +1,178 @@
+"""A model as a function from a chunk and a state to outputs and the next state."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import keras
+from keras import ops
+
+from kseq.base.blocks import Pace
+from kseq.base.ports import Port, name_outputs
+from kseq.base.trees import Tensor, with_tensors
+from kseq.streaming.errors import CannotStream, Failed
+from kseq.streaming.graph import reading
+from kseq.streaming.graph.nodes import Node, Value
+from kseq.streaming.inputs import ModelInputs
+from kseq.streaming.timing.chunk import Chunk
+from kseq.streaming.timing.sizing import Sizing
+from kseq.streaming.timing.state import StreamState, Warmup
+from kseq.streaming.timing.values import Streamed, Timed, Whole, size_of
+from kseq.streaming.timing.walk import Walk
+
+
+class Chunked:
+    """The streaming form of a model, from two traces of it whose lengths differ by a multiple of `unit`.
+
+    Attributes:
+        timed: The inputs that have a time axis. The others are given whole with every chunk.
+        block: A chunk has a multiple of so many frames.
+        paces: Those of the outputs that are sequences. The others describe all frames so far.
+        outputs: The shapes of all of them.
+        states: Each of shape (batch, width), and zeros at the start.
+        lead: The input frames before every layer has had a frame.
+        phase: The remainder by `block` of the lengths whose padding the stream follows.
+        only_length, only_batch: The size that the model is written for, if it takes no other.
+        most_steps: Those that a recurrent layer takes for one block.
+        structure: That of the outputs, with 0 for each.
+        pools: Whether an output is a sum over all frames, or the like.
+    """
+
+    def __init__(
+        self,
+        inputs: ModelInputs,
+        timed: Sequence[str],
+        traces: Sequence[reading.Reading],
+        unit: int,
+        is_probe: bool,
+    ) -> None:
+        self._inputs, self.timed, self.unit, self._is_probe = inputs, timed, unit, is_probe
+        self._graph, (self._nodes, self._flaw) = traces[0], reading.pair(*traces)
+        self._first = self._graph.inputs[inputs.names.index(timed[0])]
+        self._batches, self._lengths = map(size_of, self._first.sizes[:2])
+        self.only_batch, self.only_length = (a if a == b else None for a, b in (self._batches, self._lengths))
+        self.structure = self._graph.structure
+        self._widths: dict[Fraction, int] = {}
+        shapes = [
+            (*value.shape[:1], unit, *value.shape[2:]) if name in timed else value.shape
+            for name, value in zip(inputs.names, self._graph.inputs, strict=False)
+        ]
+        reading.outlined(reading.tracer(), self._survey, inputs, shapes)
+
+    def __call__(
+        self, values: Mapping[str, Tensor], state: Mapping[str, Tensor]
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """The model's outputs, in its own structure, and the next state."""
+        _, outputs, after = self._advance(values, state)
+        return with_tensors(self.structure, [x and x.tensor for x in outputs]), after
+
+    def _survey(self, *tensors: Tensor) -> list[Tensor]:
+        chunk, outputs, after = self._advance(dict(zip(self._inputs.names, tensors, strict=True)), None)
+        self.block, self.lead, self.pools = chunk.sizing.block, chunk.lead, chunk.pools
+        self.states = [
+            Port(name, (None, value.shape[1]), keras.backend.standardize_dtype(value.dtype))
+            for name, value in after.items()
+        ]
+        named = dict(zip(self._names, zip(outputs, self._graph.outputs, strict=True), strict=True))
+        self.paces = {
+            name: Pace(x.line.rate, x.delay) for name, (x, _) in named.items() if isinstance(x, Timed)
+        }
+        self.outputs = [
+            Port(name, tuple(a if a == b else None for a, b in value.sizes.tolist()), value.dtype)
+            for name, (x, value) in named.items()
+            if x
+        ]
+        self.most_steps = int(max(chunk.recurrent_rates, default=0) * self.block)
+        self.phase = self._lengths[0] % self.block
+        summaries = [x for x in outputs if isinstance(x, Whole) and x.summary]
+        if not (self.paces or summaries or self._is_probe):
+            raise CannotStream(
+                f"No output of {self._inputs.model.name!r} depends on the inputs {list(self.timed)}."
+            )
+        if self.phase and summaries and not self._is_probe:
+            if chunk.pads_by_length or self.only_length or any(x.is_behind for x in summaries):
+                assert summaries[0].summary
+                raise summaries[0].summary.refusal(
+                    f"describes a sequence of {self._lengths[0]} frames, and a stream comes in blocks of {self.block}",
+                    f"Give the model's input a length that is a multiple of {self.block}, or None.",
+                )
+            self.phase = 0
+        return []
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return list(name_outputs(self.structure))
+
+    def _advance(
+        self, values: Mapping[str, Tensor], before: Mapping[str, Tensor] | None
+    ) -> tuple[Chunk, list[Timed | Whole | None], dict[str, Tensor]]:
+        rows, frames = ops.shape(values[self.timed[0]])[:2]
+        warmup = Warmup(self._widths, before, rows)
+
+        def walked(is_last: bool) -> tuple[Chunk, list[Timed | Whole | None]]:
+            state = StreamState(before, rows, self._batches)
+            chunk = Chunk(Sizing(self._lengths, self.unit, frames), state, warmup, is_last)
+            return chunk, self._outputs(chunk, values)
+
+        chunk, outputs = walked(is_last=False)
+        if any(isinstance(x, Whole) and x.is_behind for x in outputs):
+            # Such an output is what the model would give if the sequence ended here, which it may not.
+            outputs = [
+                last if isinstance(x, Whole) else x for x, last in zip(outputs, walked(True)[1], strict=True)
+            ]
+        new_frames = {rate: chunk.sizing.count(rate) for rate in self._widths}
+        return chunk, outputs, chunk.state.after | warmup.after(new_frames)
+
+    def _outputs(self, chunk: Chunk, values: Mapping[str, Tensor]) -> list[Timed | Whole | None]:
+        chunk.node = self._start
+        given: dict[Value, Streamed] = {
+            value: chunk.timed(value, values[name], 1, Fraction(1), 0)
+            if name in self.timed
+            else Whole(values[name])
+            for name, value in zip(self._inputs.names, self._graph.inputs, strict=False)
+        }
+        weights = zip(self._graph.inputs[len(given) :], self._inputs.model.variables, strict=True)
+        walk = Walk(chunk, given, dict(weights))
+        try:
+            walk.run(self._nodes)
+        except CannotStream:
+            if not isinstance(self._flaw, Failed):  # If it is, the node may be of no use to any output.
+                raise
+        if self._flaw:
+            raise self._flaw
+        makers = {value: node for node in self._nodes for value in node.outputs}
+        outputs = [
+            self._as_output(walk, makers.get(value, self._start), value) for value in self._graph.outputs
+        ]
+        sequences = [x for x in outputs if isinstance(x, Timed)]
+        for place, (x, value) in enumerate(zip(outputs, self._graph.outputs, strict=True)):
+            if isinstance(x, Timed):  # Outputs of one rate come in step.
+                alike = [x] if self._is_probe else [y for y in sequences if y.line.rate == x.line.rate]
+                outputs[place] = chunk.laid(
+                    x, max(0, *(y.delay for y in alike)), owner=makers.get(value, self._start)
+                )
+        return outputs
+
+    def _as_output(self, walk: Walk, maker: Node, value: Value) -> Timed | Whole | None:
+        x = walk.result(value)
+        if isinstance(x, Whole) or (
+            isinstance(x, Timed) and x.axis == 1 and not (x.line.is_folded or x.limit)
+        ):
+            return x
+        if self._is_probe:
+            return None
+        if not isinstance(x, Timed):
+            raise maker.refusal("gives an output with two time axes", "Leave that output out.")
+        if x.limit:
+            raise maker.refusal("gives only the first frames of the sequence, and kseq has no rule for that")
+        raise maker.refusal(
+            "gives an output whose time is not axis 1 alone",
+            "End the model with a `Permute` or a `Reshape`, to (batch, time, ...).",
+        )
+
+    @functools.cached_property
+    def _start(self) -> Node:
+        node = Node("input", "", (), (), index=len(self._nodes))
+        node.place = self._graph.model
+        return node

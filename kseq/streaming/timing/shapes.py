@@ -1,0 +1,121 @@
+"""Rules for what moves frames and computes nothing: reshapes, slices, padding and joining."""
+
+from fractions import Fraction
+
+import numpy as np
+from keras import ops
+
+from kseq.streaming.graph.nodes import Node
+from kseq.streaming.timing.chunk import MIRRORED, Chunk, cut, trimmed
+from kseq.streaming.timing.sizing import TIED_TO_LENGTH, TooShort, reshaped
+from kseq.streaming.timing.values import ONE, Padded, Streamed, Timed, Whole, size_of
+
+
+def reshape(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
+    """In memory, time has some entries before it and a width. A reshape only cuts that up anew."""
+    (result,), new = node.outputs, node.outputs[0].sizes
+    before, width = x.sizes[: x.axis].prod(0) * x.line.outer, x.sizes[x.axis + 1 :].prod(0) * x.line.inner
+    if not new.all():
+        raise TooShort
+    axis = next((a for a in range(len(new)) if (before % new[: a + 1].prod(0)).any()), len(new) - 1)
+    outer, new_width = before // new[:axis].prod(0), new[axis + 1 :].prod(0)
+    ratio, other = map(Fraction, width.tolist(), new_width.tolist())
+    if axis < 0 or (new[axis] % outer).any() or (ratio != other and (width % new_width).any()):
+        raise node.refusal("spreads time over several axes, in a way that depends on the length")
+    # An axis of free size that is folded in after time stays apart. One of fixed size makes time finer.
+    ratio, inner = (ratio, ONE) if ratio == other else (Fraction(1), size_of(width // new_width))
+    rate = chunk.sizing.require(x.line.rate * ratio)
+    x = chunk.laid(x, x.delay + -x.delay % ratio.denominator)
+    y = chunk.timed(result, None, axis, rate, int(x.delay * ratio), outer=size_of(outer), inner=inner)
+    tensor = reshaped(x.tensor, chunk.shape(new, {axis: chunk.extent(y.line, y.delay, y.extra)}))
+    flattens = ratio > 1 and axis == len(new) - 1
+    return [y.but(tensor=tensor, is_clean=x.is_clean, flattened_by=node if flattens else None)]
+
+
+def part(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
+    """A slice: a crop, every so many frames, the first few, or the last few."""
+    (result,), lengths = node.outputs, x.sizes[x.axis]
+    first, second = (each.options["ranges"][x.axis] for each in (node, node.twin))
+    if first.step < 0:
+        raise node.refusal("reads the sequence backwards, so it needs the future")
+    if not (first and second):
+        raise TooShort
+    x = x.but(tensor=chunk.sliced(node, x.tensor, but_for=x.axis), sizes=result.sizes)
+    starts, stops = np.array([first.start, second.start]), np.array([first.stop, second.stop])
+    start, step, after = first.start, first.step, int(lengths[0]) - first.stop
+    ends_with_it = not np.ptp(lengths - stops)
+    if ends_with_it and not np.ptp(lengths - starts) and (len(first) == 1 or not chunk.sizing.is_fixed):
+        return [_latest(chunk, node, x, range(start - int(lengths[0]), -after, step))]
+    if not np.ptp(starts) and not ends_with_it and first == second and step == 1:
+        y = chunk.laid(x.but(delay=x.delay + start, is_clean=False), x.delay + start)
+        return [y.but(limit=len(first))]
+    rate = chunk.sizing.require(x.line.rate / step)
+    if np.ptp(starts) or not ends_with_it:
+        raise node.refusal(TIED_TO_LENGTH)
+    y = chunk.cropped(x, start, after)
+    if step == 1:
+        return [chunk.timed(result, y.tensor, x.axis, rate, y.delay).but(is_clean=y.is_clean or y.delay <= 0)]
+    y, delay = chunk.windows(Padded(y, 0, 0, node), 1, step)
+    return [
+        chunk.timed(result, y.tensor[(*[slice(None)] * x.axis, slice(None, None, step))], x.axis, rate, delay)
+    ]
+
+
+def _latest(chunk: Chunk, node: Node, x: Timed, places: range) -> Whole:
+    """`places` count from the end."""
+    y = chunk.laid(x, x.delay, max(x.extra, -places.start - 1))
+    tensor = y.tensor[
+        (*[slice(None)] * x.axis, slice(places.start, min(places.stop, 0) or None, places.step))
+    ]
+    return Whole(tensor, summary=node, is_behind=x.is_behind)
+
+
+def pad(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
+    widths, mode, value = list(node.options["widths"]), node.options["mode"], node.options["value"]
+    if mode != "constant" and mode not in MIRRORED:
+        raise node.refusal(f"pads with {mode!r}, which reads the whole sequence")
+    (before, after), widths[x.axis] = widths[x.axis], (0, 0)
+    if any(map(any, widths)):
+        sizes = x.sizes + np.sum(widths, 1, keepdims=True)
+        tensor = ops.pad(x.tensor, widths, mode, value if mode == "constant" and value != 0 else None)
+        x = x.but(tensor=tensor, sizes=sizes, is_clean=x.is_clean and (value == 0 or x.delay <= 0))
+    chunk.sizing.timeline(node, node.outputs[0].sizes[x.axis], x.line.rate)
+    return [Padded(x, int(before), int(after), node, mode, value)]
+
+
+def concatenate(chunk: Chunk, node: Node, *operands: Timed | Whole) -> list[Streamed]:
+    """One sequence, with a few frames put before it or after it."""
+    bodies = [x for x in operands if isinstance(x, Timed) and x.limit is None]
+    body = bodies[0] if bodies else None
+    if len(bodies) != 1 or body is None or body.line.is_folded:
+        raise node.refusal("puts one sequence after another, so the second needs the end of the first")
+    place, axis = operands.index(body), body.axis
+    sizes = [value.sizes[axis] for value in node.inputs]
+    ends = [x for x in operands[place + 1 :] if isinstance(x, Whole)]
+    if len(ends) < len(operands) - place - 1 or any(np.ptp(size) for size in sizes[:place]):
+        raise node.refusal(TIED_TO_LENGTH)
+    starts = np.cumsum([0, *(size[0] for size in sizes)]).tolist()
+    y = chunk.done(Padded(body, starts[place], 0, node))
+    heads = {}
+    for x, start in zip(operands[:place], starts, strict=False):
+        if isinstance(x, Timed) and x.line.rate == y.line.rate:
+            heads[x] = chunk.done(Padded(x, start, 0, node))
+        elif isinstance(x, Timed) or x.summary:
+            raise node.refusal("puts before the sequence what comes later in it, so it needs the future")
+    y = chunk.laid(y, max([y.delay, *(head.delay for head in heads.values())]))
+    for x, start, stop in reversed(list(zip(operands[:place], starts, starts[1:], strict=False))):
+        if isinstance(x, Timed):
+            frames = chunk.laid(heads[x], y.delay).tensor
+            spare = int(heads[x].line.surplus - y.line.surplus) * chunk.is_last
+            y = y.but(tensor=chunk.filled(y, trimmed(frames, axis, 0, spare), stop))
+        elif x.number != 0 or stop < starts[place]:
+            for index in [stop - start - 1] if axis in x.repeats_along else reversed(range(stop - start)):
+                y = y.but(
+                    tensor=chunk.filled(
+                        y, cut(x.tensor, axis, index, stop - start - index - 1), start + index + 1
+                    )
+                )
+    tensor = (
+        ops.concatenate([y.tensor, *(x.tensor for x in ends)], axis) if chunk.is_last and ends else y.tensor
+    )
+    return [chunk.timed(node.outputs[0], tensor, axis, y.line.rate, y.delay)]
