@@ -1,19 +1,16 @@
-"""DTLN, a published speech denoiser, in plain Keras, and its makers' own files as the oracle.
-
-Nils L. Westhausen and Bernd T. Meyer, "Dual-Signal Transformation LSTM Network for Real-Time Noise
-Suppression", Interspeech 2020. The files are `pretrained_model` of https://github.com/breizhn/DTLN (MIT).
-"""
+"""DTLN, the published speech denoiser of examples/denoise.py, and its makers' own files as the oracle."""
 
 import os
+import sys
 from pathlib import Path
 
-import h5py
-import keras
 import numpy as np
 import pytest
-from keras import layers, ops
 
-FRAME, HOP, RATE = 512, 128, 16_000
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+
+from denoise import FRAME, HOP, RATE, load_weights, network
+
 FILES = "model.h5", "model_1.onnx", "model_2.onnx"
 FOLDER = Path(os.environ.get("KSEQ_DATA", ""), "dtln")
 needs_dtln = pytest.mark.skipif(
@@ -22,34 +19,8 @@ needs_dtln = pytest.mark.skipif(
 )
 
 
-def network(batch=None, length=None):
-    """From [batch, samples] to [batch, samples], untrained. Layers have their makers' names."""
-
-    def mask(x, first, second, dense, width):
-        for name in first, second:
-            x = layers.LSTM(128, return_sequences=True, name=name)(x)
-        return layers.Dense(width, activation="sigmoid", name=dense)(x)
-
-    sound = keras.Input((length,), batch, name="sound")
-    real, imag = ops.stft(sound, FRAME, HOP, FRAME, window=None, center=False)
-    kept = mask(ops.sqrt(real * real + imag * imag), "lstm", "lstm_1", "dense", FRAME // 2 + 1)
-    frames = ops.irfft((real * kept, imag * kept), FRAME)
-    codes = layers.Conv1D(256, 1, use_bias=False, name="conv1d")(frames)
-    even = layers.LayerNormalization(epsilon=1e-7, name="layer_normalization")(codes)
-    codes = codes * mask(even, "lstm_2", "lstm_3", "dense_1", 256)
-    clean = layers.Conv1DTranspose(1, FRAME, HOP, use_bias=False, name="conv1d_1")(codes)
-    return keras.Model(sound, ops.squeeze(clean, -1), name="dtln")
-
-
 def trained(batch=None, length=None):
-    model = network(batch, length)
-    with h5py.File(FOLDER / "model.h5") as file:
-        for layer in model.layers:
-            for weight in layer.weights:
-                value = file[f"{layer.name}/{layer.name}/{weight.name}:0"][()]
-                # Their last layer gives frames, which they then overlap and add.
-                weight.assign(value.transpose(2, 0, 1) if layer.name == "conv1d_1" else value)
-    return model
+    return load_weights(network(batch, length), FOLDER / "model.h5")
 
 
 def by_its_makers(sound):
