@@ -45,8 +45,8 @@ def export(model: Any, options: Options, route_for: RouteFor) -> Artifact:
                 f"{refusal} For a file that takes a window of fixed size, pass `length=`."
             ) from None
         return _export(subject, route_for)
-    # A mean or a maximum over a window of fixed size is seldom meant to run on for ever.
-    is_for_windows = subject.chunked and subject.chunked.pools and (subject.window or subject.length)
+    # A mean or an autoencoder over a window of fixed size is seldom meant to run on for ever.
+    is_for_windows = subject.chunked and subject.chunked.suits_windows and (subject.window or subject.length)
     return _export(Subject(model, whole) if is_for_windows else subject, route_for)
 
 

@@ -19,7 +19,7 @@ ORDERS = {
     "export testing __main__",
     "kseq.engine": "job passes step device backend reading plain pair recompute kernels xla cpu gpu dispatch "
     "tensorflow jax",
-    "kseq.streaming": "errors hooks inputs framing watching sweeping rerouting graph timing stream",
+    "kseq.streaming": "errors hooks inputs framing watching recurrence rerouting graph timing stream",
     "kseq.export": "errors options files network runtime trace tflite onnx micro quantize verify report "
     "copies routes pipeline api cli",
 }

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from kseq.export.errors import ExportError
 from kseq.export.onnx import loop
-from kseq.export.onnx.graphs import guard_recurrences, nodes_of, tidy_loops
+from kseq.export.onnx.graphs import guard_recurrences, nodes_of, share_with_branches, tidy_loops
 from kseq.export.runtime.worker import isolated
 from kseq.export.trace import substitutes
 from kseq.export.trace.graph import Graph
@@ -22,7 +22,10 @@ _REGROUPED = "Add", "AddV2", "Sub", "Mul", "RealDiv"
 
 
 def build(subject: Subject) -> bytes:
-    graph = subject.trace(loop.run)
+    # ONNX Runtime's recurrences need no shortcut. Working out the sizes for strides and delays does.
+    chunked = subject.chunked
+    has_shortcut = bool(chunked and not subject.length and (chunked.warms_up or chunked.block > 1))
+    graph = subject.trace(loop.run, has_shortcut=has_shortcut)
     if shared := {port.name for port in graph.inputs} & {port.name for port in graph.outputs}:
         raise ExportError(
             f"In ONNX an input and an output cannot share a name, as {sorted(shared)} do. Rename one."
@@ -61,6 +64,7 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
         raise ExportError(f"ONNX has no operator for {places}. Write that layer with other operations.")
     guard_recurrences(model.graph)
     tidy_loops(model.graph)
+    share_with_branches(model.graph)
     _declare_shapes(model, graph)
     model.producer_name, model.producer_version = "kseq", metadata["kseq"]
     onnx.helper.set_model_props(model, {"kseq": json.dumps(metadata)})

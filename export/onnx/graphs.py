@@ -156,3 +156,36 @@ def _prune(graph: Any) -> None:
     for index, tensor in reversed(list(enumerate(graph.initializer))):
         if tensor.name not in needed:
             del graph.initializer[index]
+
+
+def share_with_branches(graph: Any) -> None:
+    """A branch reads from the graph around it the weights that it has a copy of."""
+
+    def content(tensor: Any) -> Any:
+        return tensor.data_type, tuple(tensor.dims), tensor.raw_data
+
+    names = {content(tensor): tensor.name for tensor in graph.initializer if _is_large(tensor)}
+    for branch in _branches(graph):
+        for tensor in branch.initializer:
+            if name := names.get(content(tensor)):
+                _redirect(branch, tensor.name, name)
+        _prune(branch)
+
+
+def copy_into_branches(graph: Any) -> None:
+    """The reverse, since ONNX Runtime quantizes only a graph's own weights."""
+    for branch in _branches(graph):
+        read = _names_read(branch)
+        for tensor in (tensor for tensor in graph.initializer if tensor.name in read and _is_large(tensor)):
+            branch.initializer.append(tensor)
+            branch.initializer[-1].name = f"{branch.name}/{tensor.name}"
+            _redirect(branch, tensor.name, branch.initializer[-1].name)
+    _prune(graph)
+
+
+def _is_large(tensor: Any) -> bool:
+    return len(tensor.raw_data) > _MOST_COPIED // 4
+
+
+def _branches(graph: Any) -> list[Any]:
+    return bodies_of(node for node in graph.node if node.op_type == "If")

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
-from kseq.export.onnx.graphs import bodies_of, nodes_of, sort_nodes
+from kseq.export.onnx.graphs import bodies_of, copy_into_branches, nodes_of, share_with_branches, sort_nodes
 from kseq.export.quantize import rounding
 from kseq.export.trace import spectra
 
@@ -25,22 +25,25 @@ def with_int8_weights(content: bytes, sparing: rounding.Sparing) -> bytes:
     spared = {
         name for name, shape in shapes.items() if any(sparing) and len(shape) > 1 and not is_worth(shape)
     }
+    excluded = [
+        *(node.name for node in transforms),
+        *_lookups_in_tied_tables(model.graph),
+        *(node.name for node in nodes_of(model.graph) if spared.intersection(node.input[:2])),
+    ]
+    copy_into_branches(model.graph)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
         quantize_dynamic(
             model,
             path,
             op_types_to_quantize=["LSTM", "MatMul", "Gather"],
-            nodes_to_exclude=[
-                *(node.name for node in transforms),
-                *_lookups_in_tied_tables(model.graph),
-                *(node.name for node in nodes_of(model.graph) if spared.intersection(node.input[:2])),
-            ],
+            nodes_to_exclude=excluded,
             per_channel=True,
             reduce_range=True,  # Processors without VNNI overflow on full 8-bit weights.
             extra_options={"EnableSubgraph": True},
         )
         model = onnx.load(path)
+    share_with_branches(model.graph)
     _shrink_the_rest(model.graph, is_worth, exact)
     sort_nodes(model.graph)  # The quantizer's order overlooks what loops read from outside.
     return model.SerializeToString()

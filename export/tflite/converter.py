@@ -1,6 +1,5 @@
 """From a traced graph to a TFLite file in float, of built-in operators only."""
 
-import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -20,11 +19,9 @@ _PRODUCTS = "FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D"
 
 
 def build(subject: Subject) -> bytes:
-    shortcut = subject.streaming and not subject.length
-    around = (
-        functools.partial(loop.with_shortcut, timed=subject.timed, block=subject.block) if shortcut else None
+    return convert(
+        subject.trace(loop.looped, has_shortcut=subject.streaming and not subject.length), subject.metadata
     )
-    return convert(subject.trace(loop.looped, around=around), subject.metadata)
 
 
 def convert(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:

@@ -9,7 +9,7 @@ interpreter plan its memory again at each iteration, where otherwise it does so 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -71,21 +71,6 @@ def _run(job: Job, operands: Operands, scan: Callable[..., tuple[Any, Any]], ble
         )
         outputs = swap_time_and_batch(outputs)
     return Result(select(operands.mask if job.zero_masked else None, outputs), state)
-
-
-def with_shortcut(
-    call: Callable[..., dict[str, Tensor]], tensors: Mapping[str, Tensor], timed: Sequence[str], block: int
-) -> dict[str, Tensor]:
-    """A streaming model, which takes a call of one block with none of the loops' bookkeeping.
-
-    It always computes the first block, and starts over if there are more: the interpreter plans the memory of
-    an `IF`'s branch at every call, which would cost more than a small model's block.
-    """
-    first = call(
-        {**tensors, **{name: tf.gather(tensors[name], list(range(block)), axis=1) for name in timed}}
-    )
-    outputs = tf.cond(tf.shape(tensors[timed[0]])[1] > block, lambda: call(tensors), lambda: first)
-    return {name: outputs[name] for name in first}
 
 
 def _scan(

@@ -9,19 +9,28 @@ import numpy as np
 import tensorflow as tf
 
 from kseq.base.ports import Arrays, in_groups, name_outputs
-from kseq.base.walking import any_layer_has, call_for_inference, is_half_precision, layer_paths
+from kseq.base.walking import any_layer_has, arguments_of, call_for_inference, is_half_precision, layer_paths
 from kseq.engine.backend import backend
 from kseq.export.errors import ExportError, as_export_error
 from kseq.export.trace.graph import dtype_in_file
 from kseq.layers import reset_states
-from kseq.private.keras import all_in_float32, fewer_checks, layers_in, seeds_of, without_cudnn
+from kseq.private.keras import (
+    CONV_TRANSPOSE,
+    all_in_float32,
+    fewer_checks,
+    layers_in,
+    seeds_of,
+    without_cudnn,
+)
 from kseq.private.patching import redirect
+from kseq.streaming.framing import spread_frames
 from kseq.streaming.inputs import ModelInputs
 from kseq.streaming.timing.plan import Chunked
 from kseq.streaming.watching import layer_outputs, watching
 
 # On TensorFlow a step of a Keras layer takes milliseconds. After so many, it is run as `predict` runs it.
 _MOST_EAGER_STEPS = 256
+_WIDE_STRIDE, _MOST_SLOW_FRAMES = 16, 16
 
 
 class Reference:
@@ -123,7 +132,7 @@ class Reference:
         # Half precision is a way to train. The file computes in float32, and so does its standard.
         widened = all_in_float32() if is_half_precision(self._model) else {}
         with (
-            redirect({**without_cudnn(), **fewer_checks(), **widened}),
+            redirect({**without_cudnn(), **fewer_checks(), **widened, CONV_TRANSPOSE: _quickly_transposed}),
             backend().without_tf32(),
             keras.StatelessScope(list(zip(self._model.weights, values, strict=True))) as scope,
         ):
@@ -147,6 +156,20 @@ class Reference:
         if value.dtype.kind != "f":
             return value
         return np.asarray(value * (1 + noise * self._random.standard_normal(value.shape)), value.dtype)
+
+
+def _quickly_transposed(original: Any, x: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """TensorFlow takes 13 ms for each frame of DTLN's last layer. Short runs still go through its own."""
+    settings = arguments_of(original, (x, kernel, *args), kwargs)
+    stride, size = int(np.max(settings["strides"])), kernel.shape[0]
+    is_usual = settings["data_format"] == "channels_last" and settings["output_padding"] is None
+    is_long = len(x.shape) == 3 and stride >= _WIDE_STRIDE and (x.shape[1] or np.inf) > _MOST_SLOW_FRAMES
+    if not (is_usual and is_long and np.max(settings["dilation_rate"]) == 1):
+        return original(x, kernel, *args, **kwargs)
+    spare = max(size - stride, 0) if settings["padding"] == "same" else 0
+    return spread_frames(x, keras.ops.convert_to_tensor(kernel), stride)[
+        :, spare // 2 : spare // 2 - spare or None
+    ]
 
 
 def _value_of(weight: Any) -> np.ndarray:

@@ -153,29 +153,45 @@ class Subject:
         runner: JobRunner,
         batch: int | None = None,
         length: int | None = None,
-        around: Callable[..., Any] | None = None,
+        has_shortcut: bool = False,
     ) -> Graph:
         """The graph of the file, in which `runner` takes every cell over time.
 
-        `around(call, tensors)`, if given, stands between the file's inputs and `call(tensors)`.
+        A streaming file of free length that `has_shortcut` takes its usual call with none of the others' bookkeeping.
         """
         ports = [*(self._with_length(length) if length else self.inputs), *self._state_inputs]
         ports = [port.resized(0, batch) if batch else port for port in ports]
         if len({port.name for port in ports}) < len(ports):
             raise ExportError(f"Two of the inputs {[port.name for port in ports]} share a name. Rename one.")
-        call = functools.partial(self._call, runner)
+        call = functools.partial(self._with_shortcut if has_shortcut else self._call, runner)
         with (
             as_export_error(f"The model {self.model.name!r} could not be traced: "),
             redirect(substitutes.REPLACEMENTS),
         ):
-            return freeze(functools.partial(around, call) if around else call, ports)
+            return freeze(call, ports)
 
-    def _call(self, runner: JobRunner, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    def _with_shortcut(self, runner: JobRunner, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """It always computes one block of a warm stream, and starts over if the call was another.
+
+        TFLite plans the memory of an `IF`'s branch at every call, which would cost more than a small block.
+        """
+        assert self.chunked
+        block = {name: tf.gather(tensors[name], list(range(self.block)), axis=1) for name in self.timed}
+        usual = self._call(runner, {**tensors, **block}, is_warm=True)
+        is_other = tf.shape(tensors[self.timed[0]])[1] > self.block
+        if self.chunked.warms_up:
+            is_other |= ~self.chunked.is_warm(self._state_in(tensors))
+        outputs = tf.cond(is_other, lambda: self._call(runner, tensors), lambda: usual)
+        return {name: outputs[name] for name in usual}
+
+    def _state_in(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {port.name.removeprefix(STATE_IN): tensors[port.name] for port in self._state_inputs}
+
+    def _call(self, runner: JobRunner, tensors: Mapping[str, Any], is_warm: bool = False) -> dict[str, Any]:
         values = [tf.constant(value.astype(dtype_in_file(value), copy=False)) for value in self._values]
         with running_on(self._variables, values, runner):
             if self.chunked:
-                before = {port.name: tensors[STATE_IN + port.name] for port in self.chunked.states}
-                outputs, state = self.chunked(tensors, before)
+                outputs, state = self.chunked(tensors, self._state_in(tensors), is_warm)
             else:
                 with redirect(Rerouting(self._cells).replacements()), watching(self.model) as calls:
                     outputs, state = call_for_inference(self.model, self._inputs.packed(tensors)), {}

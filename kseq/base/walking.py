@@ -29,6 +29,13 @@ def accepted(layer: Any, **arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name in parameters}
 
 
+def arguments_of(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """All that a call gives a function, by name, with the defaults."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
 def call_for_inference(model: Any, inputs: Any) -> Any:
     return model(inputs, **accepted(model, training=False))
 

@@ -1,4 +1,4 @@
-"""The inverse STFT as a transform and an overlap-add, which is how a stream and a file both compute it."""
+"""Overlap-add, by which a stream and a file compute an inverse STFT or a transposed convolution."""
 
 import contextlib
 import contextvars
@@ -68,6 +68,19 @@ def overlap_add(frames: Tensor, stride: int) -> Tensor:
     flat = ops.reshape(padded(lines, 0, spanned * stride), [batch, spanned * (length + stride)])
     total = ops.sum(ops.reshape(flat[:, : spanned * length], [batch, spanned, length]), 1)
     return total[:, : (count - 1) * stride + width]
+
+
+def spread_frames(x: Tensor, kernel: Tensor, stride: int) -> Tensor:
+    """A transposed convolution in 1D, unpadded. The runtimes' own take up to `stride` times as long."""
+    size, filters, channels = kernel.shape
+    frames = ops.matmul(x, ops.transpose(ops.reshape(kernel, (size * filters, channels))))
+    rows = overlap_add(frames, stride * filters)
+    return ops.reshape(
+        rows,
+        (ops.shape(rows)[0], -1, filters)
+        if rows.shape[1] is None
+        else (-1, rows.shape[1] // filters, filters),
+    )
 
 
 def istft(

@@ -14,7 +14,7 @@ from kseq.layers import RNN
 from kseq.private.keras import RNN_CALL, TIME_DISTRIBUTED_CALL, fewer_checks, without_cudnn
 from kseq.private.patching import Replacements, defined
 from kseq.streaming.errors import CannotStream
-from kseq.streaming.sweeping import Sweep
+from kseq.streaming.recurrence import Recurrence
 
 
 class Rerouting:
@@ -24,7 +24,7 @@ class Rerouting:
     """
 
     def __init__(
-        self, cells: Mapping[int, Cell], run: Callable[..., tuple[Any, list[Any]]] = Sweep.run
+        self, cells: Mapping[int, Cell], run: Callable[..., tuple[Any, list[Any]]] = Recurrence.run
     ) -> None:
         self._cells, self._run = cells, run
 
@@ -60,7 +60,7 @@ class Rerouting:
         state = map_tensors(lambda value: ops.cast(value, dtype), state)
         job = engine.Job(cell, reverse=layer.go_backwards, sequences=layer.return_sequences)
         output, state = self._run(
-            Sweep(layer, job, at_zero and _at_zero(layer.cell)), sequences, mask, state, ()
+            Recurrence(layer, job, at_zero and _at_zero(layer.cell)), sequences, mask, state, ()
         )
         if layer.return_sequences and layer.go_backwards:
             output = ops.flip(output, 1)
@@ -97,7 +97,7 @@ class Rerouting:
             sequences=return_sequences,
             zero_masked=layer.zero_output_for_mask,
         )
-        output, state = self._run(Sweep(layer, job, at_zero), sequences, mask, state, constants)
+        output, state = self._run(Recurrence(layer, job, at_zero), sequences, mask, state, constants)
         if return_sequences and layer.go_backwards:
             output = map_tensors(lambda value: ops.flip(value, 1), output)
         return map_tensors(lambda value: ops.cast(value, layer.compute_dtype), output), state

@@ -130,16 +130,13 @@ class Stream:
         """A single block has a function of its own, of fixed sizes."""
         assert self._chunked
         chunked, names = self._chunked, self._checker.names
+        is_brief = is_one_block and chunked.most_steps <= _MOST_UNROLLED
 
         def advance(tensors: Sequence[Tensor]) -> list[Tensor]:
             state = {
                 port.name: value for port, value in zip(chunked.states, tensors[len(names) :], strict=True)
             }
-            with (
-                engine.override(stepwise)
-                if is_one_block and chunked.most_steps <= _MOST_UNROLLED
-                else contextlib.nullcontext()
-            ):
+            with engine.override(stepwise) if is_brief else contextlib.nullcontext():
                 outputs, after = chunked(dict(zip(names, tensors, strict=False)), state)
             return [*after.values(), *tensors_of(outputs)]
 

@@ -118,7 +118,7 @@ WINDOWS = {
 
 
 @pytest.mark.parametrize(("name", "mode"), list(zip(WINDOWS, ["int8", None, "int16x8"], strict=True)))
-def test_a_model_of_a_fixed_window_that_cannot_stream_is_exported_whole(name, mode, path):
+def test_a_model_that_reads_a_fixed_window_as_one_is_exported_whole(name, mode, path):
     model, x = build(*WINDOWS[name](), length=6), normal(20, 6, 4)
     calibration = normal(60, 6, 4) if mode else None
     report = export.to_tflite(model, path, target="micro", quantize=mode, calibration=calibration)
@@ -164,9 +164,8 @@ class Lagged(layers.Layer):
         return x + ops.pad(x, [(0, 0), (310, 0), (0, 0)])[:, :-310]
 
 
-def test_a_window_whose_layer_looks_far_back_is_not_streamed(path):
+def test_a_window_whose_layer_looks_far_back_streams_with_all_of_that_history(path):
     model, x = build(Lagged(), layers.Dense(2), length=320), normal(1, 320, 4)
-    with pytest.raises(export.ExportError, match="'lagged"):
-        export.to_tflite(model, path, streaming=True)
-    assert not export.to_tflite(model, path, target="micro").streaming
+    report = export.to_tflite(model, path, target="micro")
+    assert report.signature.inputs["state_in_" + model.layers[0].name + "_history"].shape == (1, 310 * 4)
     assert_close(on_micro(path, x), model(x))

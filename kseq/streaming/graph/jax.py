@@ -10,7 +10,16 @@ import numpy as np
 from kseq.base.trees import Tensor
 from kseq.private.jax import ClosedJaxpr, Jaxpr, Literal, current_trace, opaque
 from kseq.streaming.graph import nodes
-from kseq.streaming.graph.nodes import Axes, Node, Recording, Value, alike, along, constant, unrelated
+from kseq.streaming.graph.nodes import (
+    Axes,
+    Recording,
+    TracedOp,
+    TracedValue,
+    alike,
+    along,
+    constant,
+    unrelated,
+)
 
 _ROLES = {
     **{name: name for name in ("abs", "add", "exp", "floor", "sign", "square")},
@@ -32,7 +41,7 @@ _REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_or": "max", "re
 _REDUCTIONS |= {"reduce_and": "min", "reduce_prod": "", "argmax": "", "argmin": ""}
 
 
-class Tracer:
+class JaxprTracer:
     def __init__(self) -> None:
         self._trace: Any = None
 
@@ -43,7 +52,7 @@ class Tracer:
     def mark(self, index: int, inputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
         return opaque.bind(*inputs, index=index, results=tuple(map(jax.typeof, like)))
 
-    def trace(self, function: Callable[..., Sequence[Tensor]], specs: Sequence[Value]) -> Any:
+    def trace(self, function: Callable[..., Sequence[Tensor]], specs: Sequence[TracedValue]) -> Any:
         def flat(*tensors: Tensor) -> Sequence[Tensor]:
             self._trace = current_trace()
             return function(*tensors)
@@ -59,12 +68,12 @@ def _held(dtype: str) -> Any:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
-def _read(recording: Recording, closed: Any, inputs: Sequence[Value]) -> list[Value]:
+def _read(recording: Recording, closed: Any, inputs: Sequence[TracedValue]) -> list[TracedValue]:
     jaxpr = getattr(closed, "jaxpr", closed)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     values |= dict(zip(jaxpr.constvars, map(constant, getattr(closed, "consts", ())), strict=True))
 
-    def value_of(atom: Any) -> Value:
+    def value_of(atom: Any) -> TracedValue:
         return constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
@@ -73,9 +82,9 @@ def _read(recording: Recording, closed: Any, inputs: Sequence[Value]) -> list[Va
     return list(map(value_of, jaxpr.outvars))
 
 
-def _results(recording: Recording, equation: Any, given: list[Value]) -> Sequence[Value]:
+def _results(recording: Recording, equation: Any, given: list[TracedValue]) -> Sequence[TracedValue]:
     primitive, params, name = equation.primitive, equation.params, equation.primitive.name
-    outputs = [Value(x.aval.shape, x.aval.dtype.name) for x in equation.outvars]
+    outputs = [TracedValue(x.aval.shape, x.aval.dtype.name) for x in equation.outvars]
     inner = [value for value in jax.tree.leaves(params) if isinstance(value, ClosedJaxpr | Jaxpr)]
     if name in _UNCHANGED:
         return given
@@ -95,7 +104,7 @@ def _results(recording: Recording, equation: Any, given: list[Value]) -> Sequenc
         results = primitive.bind(*tensors, **params | changes)
         return results if primitive.multiple_results else [results]
 
-    node = Node(name, "", inputs, outputs, apply=apply, settings=repr(params))
+    node = TracedOp(name, "", inputs, outputs, apply=apply, settings=repr(params))
     if "random" in name or "threefry" in name:
         node.options["refusal"] = "is random at inference, as dropout is with `training=True`"
     elif name in ("scan", "while", "cond") or "callback" in name:
@@ -109,7 +118,9 @@ def _results(recording: Recording, equation: Any, given: list[Value]) -> Sequenc
     return recording.add(node)
 
 
-def _resized(recording: Recording, name: str, params: Any, inputs: list[Value], result: Any) -> Value | None:
+def _resized(
+    recording: Recording, name: str, params: Any, inputs: list[TracedValue], result: Any
+) -> TracedValue | None:
     """The operations that are told the sizes of their result."""
     match name:
         case "reshape" | "squeeze" if name == "squeeze" or params["dimensions"] is None:
@@ -133,7 +144,7 @@ def _resized(recording: Recording, name: str, params: Any, inputs: list[Value], 
     return None
 
 
-def _describe(node: Node, params: Any, apply: Callable[..., Sequence[Tensor]]) -> None:
+def _describe(node: TracedOp, params: Any, apply: Callable[..., Sequence[Tensor]]) -> None:
     name, inputs = node.name, node.inputs
     rank = len(inputs[0].shape) if inputs else 0
     axes: Sequence[Axes] | None = None
@@ -196,7 +207,7 @@ def _describe(node: Node, params: Any, apply: Callable[..., Sequence[Tensor]]) -
     node.axes = axes
 
 
-def _describe_gather(node: Node, params: Any, apply: Callable[..., Sequence[Tensor]]) -> None:
+def _describe_gather(node: TracedOp, params: Any, apply: Callable[..., Sequence[Tensor]]) -> None:
     (table, indices), numbers, sizes = node.inputs, params["dimension_numbers"], params["slice_sizes"]
     rows = [axis for axis in range(len(node.outputs[0].shape)) if axis not in numbers.offset_dims]
     gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)

@@ -1,7 +1,6 @@
 """Keeps whole, in a trace, the functions of Keras and the layers that have a rule of their own."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,18 +8,19 @@ import keras
 from keras import ops
 
 from kseq.base.trees import Tensor, tensors_of, with_tensors
+from kseq.base.walking import arguments_of
 from kseq.cells import Cell
 from kseq.layers import RNN, Bidirectional
 from kseq.private import keras as patched
 from kseq.private.patching import Replacements
 from kseq.streaming import framing
-from kseq.streaming.graph.nodes import Axes, Node, Place, Recording, Value, along, unrelated
+from kseq.streaming.graph.nodes import Axes, LayerName, Recording, TracedOp, TracedValue, along, unrelated
+from kseq.streaming.recurrence import Recurrence
 from kseq.streaming.rerouting import Rerouting, require_no_dropout
-from kseq.streaming.sweeping import Sweep
 
 
 class BackendTracer(Protocol):
-    """`graph/tensorflow.py` and `graph/jax.py` each have one, called `Tracer`."""
+    """`graph/tensorflow.py` and `graph/jax.py` each have one."""
 
     @property
     def is_innermost(self) -> bool:
@@ -29,7 +29,7 @@ class BackendTracer(Protocol):
     def mark(self, index: int, inputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
         """Leaves `Recording.marks[index]` in the trace, with these inputs and with outputs `like` these."""
 
-    def trace(self, function: Callable[..., Sequence[Tensor]], specs: Sequence[Value]) -> Any: ...
+    def trace(self, function: Callable[..., Sequence[Tensor]], specs: Sequence[TracedValue]) -> Any: ...
 
     def read(self, traced: Any, recording: Recording) -> None: ...
 
@@ -70,7 +70,7 @@ class Marking:
         guarded = {key: functools.partial(self._if_seen, replacement) for key, replacement in own.items()}
         return {**self._rerouting.replacements(), **guarded}
 
-    def enter(self, place: Place) -> None:
+    def enter(self, place: LayerName) -> None:
         if self._is_seen:
             self._marks.append(place)
             self._tracer.mark(len(self._marks) - 1, [], [])
@@ -100,11 +100,11 @@ class Marking:
             return tensors_of(call(*with_tensors(blank, others)))
 
         settings = {key: value for key, value in options.items() if key in ("spans", "padding", "widths")}
-        self._marks.append(Node(name, role, (), (), axes, apply, options | {"given": blank}, settings))
+        self._marks.append(TracedOp(name, role, (), (), axes, apply, options | {"given": blank}, settings))
         return with_tensors(results, self._tracer.mark(len(self._marks) - 1, tensors, tensors_of(results)))
 
     def _convolution(self, original: Any, *args: Any, role: str = "window", **kwargs: Any) -> Tensor:
-        settings = _arguments(original, args, kwargs)
+        settings = arguments_of(original, args, kwargs)
         x, *kernels = [settings.pop(name) for name in list(settings) if name == "inputs" or "kernel" in name]
         axes, rank = _spatial_axes(x, settings), len(x.shape)
         strides, dilations = (_for_each(axes, settings[name]) for name in ("strides", "dilation_rate"))
@@ -117,6 +117,8 @@ class Marking:
         def unpadded(*tensors: Tensor) -> Tensor:
             if role == "window":
                 return call(*tensors, padding="valid")
+            if rank == 3 and settings["data_format"] == "channels_last" and tuple(dilations) == (1,):
+                return framing.spread_frames(*tensors, strides[0])
             # tf2onnx misplaces the zeros that end a stride wider than the kernel.
             gaps = [(0, max(spans[a].stride - spans[a].size, 0) if a in spans else 0) for a in range(rank)]
             result = call(*tensors, padding="valid", output_padding=(0,) * len(spans))
@@ -135,7 +137,7 @@ class Marking:
         )
 
     def _pooling(self, original: Any, *args: Any, role: str, **kwargs: Any) -> Tensor:
-        settings = _arguments(original, args, kwargs)
+        settings = arguments_of(original, args, kwargs)
         x, size, padding = settings["inputs"], settings["pool_size"], settings["padding"].lower()
         axes, data_format = _spatial_axes(x, settings), settings["data_format"]
         strides = _for_each(axes, settings["strides"] or size)
@@ -162,7 +164,7 @@ class Marking:
         )
 
     def _resize(self, original: Any, *args: Any, **kwargs: Any) -> Tensor:
-        settings = _arguments(original, args, kwargs)
+        settings = arguments_of(original, args, kwargs)
         x, size = settings.pop("images"), settings.pop("size")
         if len(x.shape) != 4 or not all(isinstance(count, int) for count in size):
             return original(*args, **kwargs)
@@ -194,7 +196,7 @@ class Marking:
         return self._framed("extract_sequences", call, x, Span(sequence_length, sequence_stride))
 
     def _stft(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        settings = _arguments(original, args, kwargs)
+        settings = arguments_of(original, args, kwargs)
         x, size, window = settings.pop("x"), settings["fft_length"], settings.pop("window")
         if settings.pop("center"):
             x = ops.pad(x, [(0, 0)] * (len(x.shape) - 1) + [(size // 2, size // 2)], "reflect")
@@ -226,7 +228,7 @@ class Marking:
         axes = [along(len(part.shape), range(-count, 0)) for part in tensors_of(x)]
         return self._marked(original.__name__, "transform", call, [x], axes)
 
-    def _sweep(self, sweep: Sweep, *given: Any) -> Any:
+    def _sweep(self, sweep: Recurrence, *given: Any) -> Any:
         path = self._paths.get(id(sweep.layer), sweep.layer.name)
         return self._marked(
             "recurrence", "sweep", sweep.run, list(given), _by_row(given), sweep=sweep, path=path
@@ -259,12 +261,6 @@ def _channels_last(
     if data_format == "channels_last":
         return function(x, *args, data_format=data_format, **kwargs)
     return ops.moveaxis(function(ops.moveaxis(x, 1, -1), *args, data_format="channels_last", **kwargs), -1, 1)
-
-
-def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    bound = inspect.signature(function).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return dict(bound.arguments)
 
 
 def _spatial_axes(x: Tensor, settings: dict[str, Any]) -> range:

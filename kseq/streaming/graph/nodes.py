@@ -20,7 +20,7 @@ from kseq.streaming.errors import CannotStream
 Axes = tuple[int, ...]
 
 
-class Place(NamedTuple):
+class LayerName(NamedTuple):
     """The layer in which an operation stands."""
 
     path: str
@@ -31,11 +31,11 @@ class Place(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Value:
+class TracedValue:
     shape: tuple[int, ...]
     dtype: str
     constant: Any = None
-    twin: "Value" = dataclasses.field(init=False, repr=False)
+    twin: "TracedValue" = dataclasses.field(init=False, repr=False)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -44,7 +44,7 @@ class Value:
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class TracedOp:
     """One operation.
 
     Attributes:
@@ -57,16 +57,16 @@ class Node:
 
     name: str
     role: str
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
+    inputs: Sequence[TracedValue]
+    outputs: Sequence[TracedValue]
     axes: Sequence[Axes] | None = None
     apply: Callable[..., Sequence[Tensor]] | None = None
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     settings: Any = None
-    place: Place = dataclasses.field(init=False)
+    place: LayerName = dataclasses.field(init=False)
     index: int = 0
     scope: Callable[[], Any] = contextlib.nullcontext
-    twin: "Node" = dataclasses.field(init=False, repr=False)
+    twin: "TracedOp" = dataclasses.field(init=False, repr=False)
 
     def refusal(self, reason: str, remedy: str = "") -> CannotStream:
         remedy = remedy or "Give the model whole sequences instead, or leave that work to the caller."
@@ -81,51 +81,53 @@ class Recording:
     """
 
     def __init__(self) -> None:
-        self.marks: list[Node | Place] = []
-        self.nodes: list[Node] = []
-        self.inputs: list[Value] = []
-        self.outputs: list[Value] = []
-        self.place = Place("", "")
+        self.marks: list[TracedOp | LayerName] = []
+        self.nodes: list[TracedOp] = []
+        self.inputs: list[TracedValue] = []
+        self.outputs: list[TracedValue] = []
+        self.place = LayerName("", "")
         self.scope: Callable[[], Any] = contextlib.nullcontext
 
-    def add(self, node: Node) -> Sequence[Value]:
+    def add(self, node: TracedOp) -> Sequence[TracedValue]:
         node.place, node.scope = self.place, self.scope
         self.nodes.append(node)
         return node.outputs
 
-    def add_mark(self, index: int, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
-        if isinstance(mark := self.marks[index], Place):
+    def add_mark(self, index: int, inputs: Sequence[TracedValue], outputs: Sequence[TracedValue]) -> None:
+        if isinstance(mark := self.marks[index], LayerName):
             self.place = mark
         else:
             self.add(dataclasses.replace(mark, inputs=inputs, outputs=outputs))
 
-    def operand(self, value: Value) -> Value:
+    def operand(self, value: TracedValue) -> TracedValue:
         """An array of one number is read as a broadcast, whichever way its backend chose to store it."""
         array = value.constant
         if not isinstance(array, np.ndarray) or array.size < 2 or not (array == array.flat[0]).all():
             return value
         return self.broadcast("constant", constant(array.flat[0], value.dtype), value.shape)
 
-    def reshape(self, name: str, x: Value, shape: Sequence[int]) -> Value:
-        return self.add(Node(name, "reshape", [x], [Value(tuple(shape), x.dtype)]))[0]
+    def reshape(self, name: str, x: TracedValue, shape: Sequence[int]) -> TracedValue:
+        return self.add(TracedOp(name, "reshape", [x], [TracedValue(tuple(shape), x.dtype)]))[0]
 
-    def broadcast(self, name: str, x: Value, shape: Sequence[int]) -> Value:
-        return self.add(Node(name, "broadcast", [x], [Value(tuple(shape), x.dtype)], alike([x], len(shape))))[
-            0
-        ]
+    def broadcast(self, name: str, x: TracedValue, shape: Sequence[int]) -> TracedValue:
+        return self.add(
+            TracedOp(name, "broadcast", [x], [TracedValue(tuple(shape), x.dtype)], alike([x], len(shape)))
+        )[0]
 
-    def slice(self, name: str, x: Value, ranges: Sequence[range]) -> Value:
-        result = Value(tuple(map(len, ranges)), x.dtype)
-        return self.add(Node(name, "slice", [x], [result], options={"ranges": ranges}))[0]
+    def slice(self, name: str, x: TracedValue, ranges: Sequence[range]) -> TracedValue:
+        result = TracedValue(tuple(map(len, ranges)), x.dtype)
+        return self.add(TracedOp(name, "slice", [x], [result], options={"ranges": ranges}))[0]
 
-    def positions(self, name: str, like: Value, axis: int, start: float = 0, step: float = 1) -> Value:
+    def positions(
+        self, name: str, like: TracedValue, axis: int, start: float = 0, step: float = 1
+    ) -> TracedValue:
         options = {"axis": axis, "start": start, "step": step}
-        return self.add(Node(name, "positions", [], [like], [], options=options, settings=options))[0]
+        return self.add(TracedOp(name, "positions", [], [like], [], options=options, settings=options))[0]
 
 
-def constant(value: Any, dtype: Any = None) -> Value:
+def constant(value: Any, dtype: Any = None) -> TracedValue:
     array = np.asarray(value, dtype)
-    return Value(array.shape, array.dtype.name, array)
+    return TracedValue(array.shape, array.dtype.name, array)
 
 
 def alike(inputs: Iterable[Any], rank: int) -> list[Axes]:
@@ -156,8 +158,8 @@ def by_letters(operands: Sequence[Sequence[Any]], result: Sequence[Any]) -> list
     ]
 
 
-def by_equation(equation: str, inputs: Sequence[Value], result: Value) -> list[Axes]:
-    def spelled(term: str, x: Value) -> str:
+def by_equation(equation: str, inputs: Sequence[TracedValue], result: TracedValue) -> list[Axes]:
+    def spelled(term: str, x: TracedValue) -> str:
         return term.replace("...", string.digits[10 - (len(x.shape) - len(term) + 3) :])
 
     terms, _, outcome = equation.partition("->")

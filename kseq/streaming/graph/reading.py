@@ -17,41 +17,43 @@ from kseq.private.keras import inner_scope
 from kseq.private.patching import redirect
 from kseq.streaming.errors import CannotStream, Failed
 from kseq.streaming.graph.marking import BackendTracer, Marking
-from kseq.streaming.graph.nodes import Axes, Node, Place, Recording, Value
+from kseq.streaming.graph.nodes import Axes, LayerName, Recording, TracedOp, TracedValue
 from kseq.streaming.inputs import ModelInputs, stepwise
 from kseq.streaming.watching import layer_outputs, watching
 
 Shapes = Sequence[tuple[int, ...]]  # Of each input
+_TRACERS = {"tensorflow": "GraphTracer", "jax": "JaxprTracer"}
 
 
-class Reading(NamedTuple):
+class ModelTrace(NamedTuple):
     """A model's operations. Its inputs are the model's, and then its variables.
 
     If the model raised an `error`, they are those that came before, and there are no outputs.
     """
 
-    all_nodes: list[Node]
-    inputs: list[Value]
-    outputs: list[Value]
+    all_nodes: list[TracedOp]
+    inputs: list[TracedValue]
+    outputs: list[TracedValue]
     structure: Any  # That of the outputs, with 0 for each tensor
     error: Failed | None
-    model: Place
+    model: LayerName
 
 
 def tracer() -> BackendTracer:
-    return importlib.import_module(f"kseq.streaming.graph.{keras.backend.backend()}").Tracer()
+    name = keras.backend.backend()
+    return getattr(importlib.import_module(f"kseq.streaming.graph.{name}"), _TRACERS[name])()
 
 
 def read(
     inputs: ModelInputs, shapes: Shapes, cells: Mapping[int, Cell], probed: Sequence[str] = ()
-) -> Reading:
+) -> ModelTrace:
     """With `probed`, the outputs are those of `layer_outputs` that have these names."""
     recording, backend, model = Recording(), tracer(), inputs.model
     marking = Marking(backend, recording, cells, layer_paths(model))
-    structure, error, whole = None, None, Place(model.name, type(model).__name__)
+    structure, error, whole = None, None, LayerName(model.name, type(model).__name__)
 
     def enter(path: str, layer: Any) -> None:
-        marking.enter(Place(path, type(layer).__name__))
+        marking.enter(LayerName(path, type(layer).__name__))
 
     def call(*tensors: Tensor) -> list[Tensor]:
         nonlocal structure, error
@@ -67,7 +69,7 @@ def read(
                 ((p, c.operation) for (p, _), c in calls.items() if c.outputs is None), (model.name, model)
             )
             error = Failed(
-                f"The layer {Place(path, type(layer).__name__)} cannot stream: it does not take inputs of other "
+                f"The layer {LayerName(path, type(layer).__name__)} cannot stream: it does not take inputs of other "
                 f"sizes. On the shapes {list(shapes)} it raised: {plain_message(raised)}"
             )
             return []
@@ -78,16 +80,16 @@ def read(
 
     recording.inputs, traced = outlined(backend, call, inputs, shapes)
     backend.read(traced, recording)
-    return Reading(recording.nodes, recording.inputs, recording.outputs, structure, error, whole)
+    return ModelTrace(recording.nodes, recording.inputs, recording.outputs, structure, error, whole)
 
 
 def outlined(
     backend: BackendTracer, function: Callable[..., Sequence[Tensor]], inputs: ModelInputs, shapes: Shapes
-) -> tuple[list[Value], Any]:
+) -> tuple[list[TracedValue], Any]:
     """Traces a function of the model's inputs, knowing nothing of the weights and taking no step in time."""
     variables = inputs.model.variables
-    specs = [Value(shape, port.dtype) for port, shape in zip(inputs.ports, shapes, strict=True)]
-    specs += [Value(tuple(variable.shape), variable.dtype) for variable in variables]
+    specs = [TracedValue(shape, port.dtype) for port, shape in zip(inputs.ports, shapes, strict=True)]
+    specs += [TracedValue(tuple(variable.shape), variable.dtype) for variable in variables]
 
     def call(*tensors: Tensor) -> Sequence[Tensor]:
         with (
@@ -111,7 +113,7 @@ def _outline(job: engine.Job, operands: engine.Operands) -> engine.Result:
     return result._replace(outputs=outputs if job.sequences else None)
 
 
-def _needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
+def _needed(nodes: Sequence[TracedOp], outputs: Sequence[TracedValue]) -> list[TracedOp]:
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if wanted.intersection(node.outputs):
@@ -120,7 +122,7 @@ def _needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
     return kept[::-1]
 
 
-def pair(first: Reading, second: Reading) -> tuple[list[Node], CannotStream | None]:
+def pair(first: ModelTrace, second: ModelTrace) -> tuple[list[TracedOp], CannotStream | None]:
     """Gives the nodes and values of `first` their twins, as far as both agree, and says why they part."""
     error = first.error or second.error
     _join(first.inputs, second.inputs)
@@ -141,12 +143,12 @@ def pair(first: Reading, second: Reading) -> tuple[list[Node], CannotStream | No
     return nodes, None
 
 
-def _join(values: Sequence[Value], twins: Sequence[Value]) -> None:
+def _join(values: Sequence[TracedValue], twins: Sequence[TracedValue]) -> None:
     for value, twin in zip(values, twins, strict=True):
         value.twin = twin
 
 
-def _does_something_else(node: Node) -> CannotStream:
+def _does_something_else(node: TracedOp) -> CannotStream:
     return node.refusal(
         "changes with the length or the batch size, as it does after a loop or a branch in Python, or with an "
         "array that NumPy makes to size",
@@ -154,12 +156,12 @@ def _does_something_else(node: Node) -> CannotStream:
     )
 
 
-def _outward(node: Node) -> Any:
+def _outward(node: TracedOp) -> Any:
     ranks = [len(value.shape) for value in (*node.inputs, *node.outputs)]
     return node.name, node.role, len(node.inputs), ranks, node.settings
 
 
-def _agrees(value: Value, other: Value) -> bool:
+def _agrees(value: TracedValue, other: TracedValue) -> bool:
     """A lone number may differ: it may be a size."""
     if not (isinstance(value.constant, np.ndarray) and isinstance(other.constant, np.ndarray)):
         return value.constant is other.constant and (value.constant is not None or value.twin is other)
@@ -168,7 +170,7 @@ def _agrees(value: Value, other: Value) -> bool:
     )
 
 
-def _left_whole(node: Node) -> Axes:
+def _left_whole(node: TracedOp) -> Axes:
     """Where the axes go that a reshape or a slice does not touch."""
     old, new = node.inputs[0].sizes, node.outputs[0].sizes
     if node.role == "slice":

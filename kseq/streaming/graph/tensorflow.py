@@ -14,7 +14,16 @@ from keras import ops
 from kseq.base.trees import Tensor
 from kseq.private.tensorflow import parts_of_operation, run_eagerly
 from kseq.streaming.graph import nodes
-from kseq.streaming.graph.nodes import Axes, Node, Recording, Value, alike, along, constant, unrelated
+from kseq.streaming.graph.nodes import (
+    Axes,
+    Recording,
+    TracedOp,
+    TracedValue,
+    alike,
+    along,
+    constant,
+    unrelated,
+)
 
 _ROLES = {
     **dict.fromkeys(["Add", "AddV2"], "add"),
@@ -57,7 +66,7 @@ _RANDOM = re.compile("Random|TruncatedNormal|Multinomial|Rng")
 _MOST_SIZES = 16  # In a vector that could be a shape
 
 
-class Tracer:
+class GraphTracer:
     def __init__(self) -> None:
         self._marked: dict[str, tuple[int, Sequence[Tensor], Sequence[Tensor]]] = {}
         self._graph: Any = None
@@ -71,7 +80,7 @@ class Tracer:
         self._marked[tf.no_op().name] = index, inputs, outputs
         return outputs
 
-    def trace(self, function: Callable[..., Sequence[Tensor]], specs: Sequence[Value]) -> Any:
+    def trace(self, function: Callable[..., Sequence[Tensor]], specs: Sequence[TracedValue]) -> Any:
         def flat(*tensors: Tensor) -> Sequence[Tensor]:
             self._graph = tf.compat.v1.get_default_graph()
             return function(*tensors)
@@ -85,7 +94,7 @@ class Tracer:
             for outer, inner in traced.captures:
                 is_data = outer.dtype != tf.resource
                 reader.values[inner.ref()] = (
-                    constant(outer.numpy()) if is_data else Value((), "handle", outer)
+                    constant(outer.numpy()) if is_data else TracedValue((), "handle", outer)
                 )
             recording.outputs = reader.read(traced, recording.inputs)
 
@@ -93,9 +102,9 @@ class Tracer:
 class _Reader:
     def __init__(self, recording: Recording, marked: dict[str, Any]) -> None:
         self._recording, self._marked = recording, marked
-        self.values: dict[Any, Value] = {}
+        self.values: dict[Any, TracedValue] = {}
 
-    def read(self, graph: Any, inputs: Sequence[Value]) -> list[Value]:
+    def read(self, graph: Any, inputs: Sequence[TracedValue]) -> list[TracedValue]:
         self.values |= {tensor.ref(): value for tensor, value in zip(graph.inputs, inputs, strict=False)}
         for op in graph.get_operations():
             scope = op.name.rpartition("/")[0]
@@ -104,7 +113,7 @@ class _Reader:
             )
             if op.type == "NoOp" and op.name in self._marked:
                 index, given, tensors = self._marked[op.name]
-                results: Sequence[Value] = list(map(_value_like, tensors))
+                results: Sequence[TracedValue] = list(map(_value_like, tensors))
                 self._recording.add_mark(index, list(map(self._operand, given)), results)
             elif op.type == "Placeholder" or not op.outputs:
                 continue
@@ -113,11 +122,11 @@ class _Reader:
             self.values |= {tensor.ref(): value for tensor, value in zip(tensors, results, strict=False)}
         return list(map(self._operand, graph.outputs))
 
-    def _operand(self, tensor: Tensor) -> Value:
+    def _operand(self, tensor: Tensor) -> TracedValue:
         value = self.values[tensor.ref()] if tf.is_symbolic_tensor(tensor) else constant(tensor.numpy())
         return self._recording.operand(value)
 
-    def _results(self, op: Any) -> Sequence[Value]:
+    def _results(self, op: Any) -> Sequence[TracedValue]:
         if op.type == "Const":
             return [constant(tf.make_ndarray(op.get_attr("value")))]
         if op.type in _UNCHANGED:
@@ -131,12 +140,12 @@ class _Reader:
         if op.type in ("Shape", "Size", "Rank"):
             facts = {"Shape": given[0].shape, "Size": math.prod(given[0].shape), "Rank": len(given[0].shape)}
             return [constant(facts[op.type], op.outputs[0].dtype.name)]
-        if op.type not in _SOURCES and given and all(map(_is_sizes, given)):
-            return list(map(constant, self._evaluated(op)))
         if _RANDOM.search(op.type):
             return self._unknown(op, "is random at inference, as dropout is with `training=True`")
         if parts_of_operation(op) or "PyFunc" in op.type:
             return self._unknown(op, "is a loop, a branch or a call of Python, which kseq cannot look into")
+        if op.type not in _SOURCES and _can_evaluate(op) and all(map(_is_sizes, given)):
+            return list(map(constant, self._evaluated(op)))
         try:
             return self._known(op) or self._node(op, None)
         except _NotConstant:
@@ -171,12 +180,7 @@ class _Reader:
         value, op = self.values[tensor.ref()], tensor.op
         if value.constant is not None:
             return value.constant
-        if (
-            not op.inputs
-            or op.op_def.is_stateful
-            or parts_of_operation(op)
-            or math.prod(value.shape) > _MOST_SIZES
-        ):
+        if not _can_evaluate(op) or math.prod(value.shape) > _MOST_SIZES:
             return None
         return (
             None
@@ -189,13 +193,13 @@ class _Reader:
             raise _NotConstant
         return np.asarray(number).tolist()
 
-    def _unknown(self, op: Any, reason: str) -> Sequence[Value]:
+    def _unknown(self, op: Any, reason: str) -> Sequence[TracedValue]:
         inputs, outputs = list(map(self._operand, op.inputs)), list(map(_value_like, op.outputs))
-        return self._recording.add(Node(op.type, "", inputs, outputs, options={"refusal": reason}))
+        return self._recording.add(TracedOp(op.type, "", inputs, outputs, options={"refusal": reason}))
 
     def _node(
         self, op: Any, axes: Sequence[Axes] | None, role: str = "", first: int = 0, **options: Any
-    ) -> Sequence[Value]:
+    ) -> Sequence[TracedValue]:
         """The inputs from `first` on, one for each of the `axes`, are operands. The others are settings."""
         data = range(len(op.inputs)) if axes is None else range(first, first + len(axes))
         settings = [(self._setting(x), x.dtype) for place, x in enumerate(op.inputs) if place not in data]
@@ -208,10 +212,10 @@ class _Reader:
         inputs = [self._operand(op.inputs[place]) for place in data]
         outputs = list(map(_value_like, op.outputs))
         return self._recording.add(
-            Node(kind, role, inputs, outputs, axes, apply, options, (settings, attributes))
+            TracedOp(kind, role, inputs, outputs, axes, apply, options, (settings, attributes))
         )
 
-    def _known(self, op: Any) -> Sequence[Value] | None:
+    def _known(self, op: Any) -> Sequence[TracedValue] | None:
         inputs, result = [self.values[x.ref()] for x in op.inputs], _value_like(op.outputs[0])
         if op.type in _ON_EACH_ENTRY:
             return self._node(op, alike(inputs, len(result.shape)), _ROLES.get(op.type, ""))
@@ -227,7 +231,7 @@ class _Reader:
             or self._product(op, inputs, result)
         )
 
-    def _resized(self, op: Any, result: Value) -> Sequence[Value] | None:
+    def _resized(self, op: Any, result: TracedValue) -> Sequence[TracedValue] | None:
         """The operations that are told the sizes of their result."""
         recording, name, shape = self._recording, op.type, result.shape
         match name:
@@ -277,18 +281,20 @@ class _Reader:
         slices += [slice(None)] * (len(shape) - len(slices))
         return [range(size)[part] for size, part in zip(shape, slices, strict=True)]
 
-    def _band(self, op: Any, result: Value) -> Value:
-        def each(role: str, dtype: str, *inputs: Value) -> Value:
+    def _band(self, op: Any, result: TracedValue) -> TracedValue:
+        def each(role: str, dtype: str, *inputs: TracedValue) -> TracedValue:
             def apply(*tensors: Tensor) -> list[Tensor]:
                 return [getattr(ops, role)(*tensors)]
 
             axes = alike(inputs, len(result.shape))
             return self._recording.add(
-                Node(op.type, role, inputs, [Value(result.shape, dtype)], axes, apply)
+                TracedOp(op.type, role, inputs, [TracedValue(result.shape, dtype)], axes, apply)
             )[0]
 
         rank, x = len(result.shape), self._operand(op.inputs[0])
-        places = [self._recording.positions(op.type, Value(result.shape, "int32"), rank - a) for a in (2, 1)]
+        places = [
+            self._recording.positions(op.type, TracedValue(result.shape, "int32"), rank - a) for a in (2, 1)
+        ]
         for limit, order in zip(map(self._setting, op.inputs[1:]), (1, -1), strict=True):
             if limit >= 0:
                 distance = each("subtract", "int32", *places[::order])
@@ -296,7 +302,9 @@ class _Reader:
                 x = each("where", x.dtype, inside, x, constant(0, x.dtype))
         return x
 
-    def _rearranged(self, op: Any, inputs: Sequence[Value], result: Value) -> Sequence[Value] | None:
+    def _rearranged(
+        self, op: Any, inputs: Sequence[TracedValue], result: TracedValue
+    ) -> Sequence[TracedValue] | None:
         rank = len(inputs[0].shape) if inputs else 0
         match op.type:
             case "Transpose":
@@ -337,7 +345,9 @@ class _Reader:
                 return self._node(op, [table, (*range(shared), *range(axis, axis + count - shared))])
         return None
 
-    def _product(self, op: Any, inputs: Sequence[Value], result: Value) -> Sequence[Value] | None:
+    def _product(
+        self, op: Any, inputs: Sequence[TracedValue], result: TracedValue
+    ) -> Sequence[TracedValue] | None:
         rank = len(result.shape)
         match op.type:
             case "Einsum":
@@ -364,12 +374,17 @@ class _NotConstant(Exception):
     """An input that says what an operation does, such as an axis, is known only when the model runs."""
 
 
-def _value_like(tensor: Tensor) -> Value:
+def _value_like(tensor: Tensor) -> TracedValue:
     shape = tensor.shape.as_list() if tensor.shape.rank is not None else []
-    return Value(tuple(size or 0 for size in shape), tensor.dtype.name)
+    return TracedValue(tuple(size or 0 for size in shape), tensor.dtype.name)
 
 
-def _is_sizes(value: Value) -> bool:
+def _can_evaluate(op: Any) -> bool:
+    is_pure = not (op.op_def.is_stateful or parts_of_operation(op) or _RANDOM.search(op.type))
+    return bool(op.inputs) and is_pure and all(x.dtype.is_numeric or x.dtype.is_bool for x in op.outputs)
+
+
+def _is_sizes(value: TracedValue) -> bool:
     return (
         value.constant is not None
         and "int" in value.dtype

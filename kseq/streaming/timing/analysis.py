@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from kseq.base.errors import plain_message
 from kseq.cells import Cell
 from kseq.streaming.errors import CannotStream, Failed
-from kseq.streaming.graph.reading import Reading, read
+from kseq.streaming.graph.reading import ModelTrace, read
 from kseq.streaming.inputs import ModelInputs
 from kseq.streaming.timing.plan import Chunked
 from kseq.streaming.timing.sizing import NeedsMultiple, TooShort
@@ -86,7 +86,7 @@ class _Attempts:
                     f"A layer of {self._inputs.model.name!r} leaves no frames of {lengths(unit)[0]}."
                 ) from None
 
-    def _trace(self, which: int, batch: int, length: int) -> Reading:
+    def _trace(self, which: int, batch: int, length: int) -> ModelTrace:
         def size(port_is_timed: bool, axis: int, declared: int | None) -> int:
             if axis == 0 or (axis == 1 and port_is_timed):
                 return length if axis else batch

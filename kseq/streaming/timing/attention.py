@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from kseq.base.trees import Tensor
-from kseq.streaming.graph.nodes import Axes, Node
+from kseq.streaming.graph.nodes import Axes, TracedOp
 from kseq.streaming.timing import patterns
 from kseq.streaming.timing.chunk import Chunk
 from kseq.streaming.timing.patterns import LAGS, LONGEST_LAG, turned
@@ -31,7 +31,7 @@ class _Band(NamedTuple):
         return (self.delay - self.ahead, self.back + self.ahead) if is_key else (self.delay, 0)
 
 
-def crossed(node: Node, operands: Sequence[Streamed], axes: tuple[int, ...]) -> Crossed:
+def crossed(node: TracedOp, operands: Sequence[Streamed], axes: tuple[int, ...]) -> Crossed:
     """The result of an operation that leaves both time axes to themselves."""
     tables, needed = [], np.asarray(False)
     for x, mapping in zip(operands, _mappings(node), strict=True):
@@ -50,7 +50,7 @@ def _known(x: Streamed, targets: Sequence[int], axes: Sequence[int]) -> np.ndarr
     return np.asarray(x.number) if isinstance(x, Whole) and x.number is not None else _UNKNOWN
 
 
-def _propagated(node: Node, tables: Sequence[np.ndarray]) -> np.ndarray:
+def _propagated(node: TracedOp, tables: Sequence[np.ndarray]) -> np.ndarray:
     """Where the data cannot change the result: a zero in a product, or a masked score in a sum."""
     if node.role in patterns.MOVES:
         return tables[0]
@@ -73,11 +73,11 @@ def _propagated(node: Node, tables: Sequence[np.ndarray]) -> np.ndarray:
     return result
 
 
-def _mappings(node: Node) -> Sequence[Axes]:
+def _mappings(node: TracedOp) -> Sequence[Axes]:
     return [tuple(range(len(node.inputs[0].shape)))] if node.role == "softmax" else node.axes or ()
 
 
-def over_keys(chunk: Chunk, node: Node, operands: Sequence[Streamed]) -> list[Streamed]:
+def over_keys(chunk: Chunk, node: TracedOp, operands: Sequence[Streamed]) -> list[Streamed]:
     """A softmax, a maximum, a sum or a product along one of the two time axes."""
     assert node.axes
     scores, mapping = next((x, m) for x, m in zip(operands, node.axes, strict=True) if len(x.axes) > 1)

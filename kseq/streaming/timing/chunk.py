@@ -10,10 +10,10 @@ from keras import ops
 
 from kseq.base.trees import Tensor
 from kseq.streaming import framing
-from kseq.streaming.graph.nodes import Node, Value
+from kseq.streaming.graph.nodes import TracedOp, TracedValue
 from kseq.streaming.timing.sizing import Sizing, reshaped
 from kseq.streaming.timing.state import StateSlot, StreamState, Warmup
-from kseq.streaming.timing.values import ONE, Padded, Timed, Timeline, size_of
+from kseq.streaming.timing.values import ONE, Padding, Timed, Timeline, size_of
 
 # For each mode of padding, how far into the sequence the first of `n` added frames is taken from.
 MIRRORED = {"reflect": lambda n: n, "symmetric": lambda n: n - 1, "edge": lambda n: 0}
@@ -26,14 +26,14 @@ class Chunk:
         node: The operation under way, after which states are named.
         lead: The input frames before every tensor has a frame.
         pads_by_length: Whether a padding depends on the length's remainder by a stride.
-        pools: Whether something is summed over all frames, or the like.
+        suits_windows: Whether all frames are pooled, or a recurrent layer decodes a summary of them.
     """
 
-    node: Node
+    node: TracedOp
 
     def __init__(self, sizing: Sizing, state: StreamState, warmup: Warmup, is_last: bool = False) -> None:
         self.sizing, self.state, self.is_last, self._warmup = sizing, state, is_last, warmup
-        self.lead, self.pads_by_length, self.pools = 0, False, False
+        self.lead, self.pads_by_length, self.suits_windows = 0, False, False
         self.recurrent_rates: list[Fraction] = []
         self._results: dict[Any, Any] = {}
 
@@ -43,7 +43,7 @@ class Chunk:
         return self._results[key]
 
     def timed(
-        self, value: Value, tensor: Tensor, axis: int, rate: Fraction, delay: int, **folds: Any
+        self, value: TracedValue, tensor: Tensor, axis: int, rate: Fraction, delay: int, **folds: Any
     ) -> Timed:
         """The result of an operation."""
         line = self.sizing.timeline(self.node, value.sizes[axis], rate, **folds)
@@ -64,7 +64,9 @@ class Chunk:
         """`extents` has the sizes of the time axes."""
         return [extents[a] if a in extents else self.sizing.needed(self.node, s) for a, s in enumerate(sizes)]
 
-    def again(self, node: Node, tensors: Sequence[Tensor], extents: Mapping[int, Any]) -> Sequence[Tensor]:
+    def again(
+        self, node: TracedOp, tensors: Sequence[Tensor], extents: Mapping[int, Any]
+    ) -> Sequence[Tensor]:
         """An operation that does nothing along time."""
         if node.role == "slice":
             return [self.sliced(node, tensors[0])]
@@ -79,7 +81,7 @@ class Chunk:
             )
         ]
 
-    def sliced(self, node: Node, tensor: Tensor, but_for: int | None = None) -> Tensor:
+    def sliced(self, node: TracedOp, tensor: Tensor, but_for: int | None = None) -> Tensor:
         def end(places: Sequence[int], size: np.ndarray) -> Any:
             first, second = size_of(np.subtract(places, size))
             if places[0] < 0 or first == second >= 0:
@@ -102,13 +104,15 @@ class Chunk:
 
     # History and delay.
 
-    def kept(self, x: Timed, name: str, frames: int, owner: Node | None = None) -> tuple[StateSlot, Tensor]:
+    def kept(
+        self, x: Timed, name: str, frames: int, owner: TracedOp | None = None
+    ) -> tuple[StateSlot, Tensor]:
         """A state that is shaped like so many frames of `x`."""
         owner, sizes = owner or self.node, x.sizes.copy()
         sizes[x.axis] = frames
         return self.state.read(owner, f"{owner.place.path}_{name}", sizes, x.tensor.dtype, x.axis)
 
-    def laid(self, x: Timed, delay: int, extra: int | None = None, owner: Node | None = None) -> Timed:
+    def laid(self, x: Timed, delay: int, extra: int | None = None, owner: TracedOp | None = None) -> Timed:
         """The same sequence, later or with more of its past."""
         extra = max(-delay, 0) if extra is None else extra
         if x.is_steady:
@@ -140,7 +144,7 @@ class Chunk:
         delays = [x.delay for x in operands if not x.is_steady] or [operands[0].delay]
         return [self.laid(x, max(delays)) for x in operands]
 
-    def _with_history(self, x: Timed, frames: int, owner: Node | None) -> Tensor:
+    def _with_history(self, x: Timed, frames: int, owner: TracedOp | None) -> Tensor:
         def extended() -> tuple[Tensor, Timed]:
             slot, history = self.kept(x, "history", frames, owner)
             tensor = ops.concatenate([history, x.tensor], x.axis)
@@ -158,7 +162,7 @@ class Chunk:
 
     def valid(self, x: Timed, first: int = 0) -> Tensor | None:
         """Which frames are the `first` of the sequence or later, shaped to broadcast. None if all are."""
-        if (back := x.delay + x.extra + first) <= 0:
+        if (back := x.delay + x.extra + first) <= 0 or self._warmup.is_over:
             return None
         count, sizes = self.frames(x.line, x.delay, x.extra), [1] * len(x.sizes)
         key = "valid", x.line, x.delay, x.extra, back
@@ -183,7 +187,7 @@ class Chunk:
 
     # Windows.
 
-    def windows(self, x: Padded, size: int, stride: int = 1) -> tuple[Timed, int]:
+    def windows(self, x: Padding, size: int, stride: int = 1) -> tuple[Timed, int]:
         """The padded frames that this chunk's windows cover, and the delay of the windows.
 
         The frames keep the numbers that they have in `x.source`.
@@ -221,11 +225,11 @@ class Chunk:
         images = start if mode == "edge" else 2 * start - (mode == "symmetric") - places
         return ops.take(x.tensor, ops.minimum(ops.maximum(places, images), count - 1), x.axis)
 
-    def done(self, x: Padded) -> Timed:
+    def done(self, x: Padding) -> Timed:
         """The padded sequence, for an operation that is no window."""
         return self.once(("padded", x), lambda: self._done(x))
 
-    def _done(self, x: Padded) -> Timed:
+    def _done(self, x: Padding) -> Timed:
         (y, delay), more = self.windows(x, 1), x.before + x.after
         sizes, line = y.sizes.copy(), y.line._replace(surplus=y.line.surplus + more)
         sizes[y.axis] += more

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kseq.streaming.graph.nodes import Axes, Node, Value
+from kseq.streaming.graph.nodes import Axes, TracedOp, TracedValue
 from kseq.streaming.timing import running
 from kseq.streaming.timing.chunk import Chunk
 from kseq.streaming.timing.sizing import TIED_TO_LENGTH, reshaped
@@ -25,7 +25,7 @@ _OF_NUMPY = {
 _LARGEST_KNOWN = 2**22
 
 
-def computed(node: Node, arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+def computed(node: TracedOp, arrays: Sequence[np.ndarray]) -> np.ndarray | None:
     """What an operation on each entry gives, in float64. None if NumPy does not have it."""
     dtype = node.outputs[0].dtype
     if node.role == "cast":
@@ -42,7 +42,7 @@ def computed(node: Node, arrays: Sequence[np.ndarray]) -> np.ndarray | None:
         return np.asarray(getattr(np, node.role)(*arrays), float)
 
 
-def known_result(node: Node, operands: Sequence[Whole], most: int) -> np.ndarray | None:
+def known_result(node: TracedOp, operands: Sequence[Whole], most: int) -> np.ndarray | None:
     """`Whole.known` of a result, if it has at most so many entries."""
     arrays, sizes = [x.known for x in operands if x.known is not None], node.outputs[0].sizes
     if node.role == "positions" and (sizes[node.options["axis"]] <= most).all():
@@ -78,7 +78,7 @@ def _moved(array: np.ndarray, axes: Axes, rank: int) -> np.ndarray | None:
     return np.expand_dims(np.squeeze(array).transpose(np.argsort(targets)), others)
 
 
-def recognized(x: Whole, value: Value) -> Pattern | None:
+def recognized(x: Whole, value: TracedValue) -> Pattern | None:
     """The pattern that a constant of a model of one length holds, if it is a ramp or alike along diagonals."""
     if x.known is None:
         return None
@@ -106,7 +106,7 @@ def oriented(x: Pattern, targets: Sequence[int], axes: Sequence[int]) -> tuple[n
     return (turned(x.table) + x.drift * LAGS if x.drift else turned(x.table)), x.drift
 
 
-def combined(node: Node, operands: Sequence[Streamed], axes: tuple[int, ...]) -> Pattern | None:
+def combined(node: TracedOp, operands: Sequence[Streamed], axes: tuple[int, ...]) -> Pattern | None:
     """The result, whose time axes are `axes`, if that is a pattern too."""
     if node.role == "positions":
         axis, start = node.options["axis"], np.float64(node.options["start"])
@@ -138,7 +138,7 @@ def combined(node: Node, operands: Sequence[Streamed], axes: tuple[int, ...]) ->
     return None if table is None or drift is None else Pattern(node.outputs[0], axes, table, drift)
 
 
-def summed(node: Node, x: Pattern) -> Pattern | None:
+def summed(node: TracedOp, x: Pattern) -> Pattern | None:
     """The running sum of ones, and the like."""
     assert node.axes
     if node.role != "cumsum" or x.drift or np.ndim(x.table):

@@ -13,7 +13,7 @@ from kseq.base.ports import Port, name_outputs
 from kseq.base.trees import Tensor, with_tensors
 from kseq.streaming.errors import CannotStream, Failed
 from kseq.streaming.graph import reading
-from kseq.streaming.graph.nodes import Node, Value
+from kseq.streaming.graph.nodes import TracedOp, TracedValue
 from kseq.streaming.inputs import ModelInputs
 from kseq.streaming.timing.chunk import Chunk
 from kseq.streaming.timing.sizing import Sizing
@@ -36,14 +36,14 @@ class Chunked:
         only_length, only_batch: The size that the model is written for, if it takes no other.
         most_steps: Those that a recurrent layer takes for one block.
         structure: That of the outputs, with 0 for each.
-        pools: Whether an output is a sum over all frames, or the like.
+        suits_windows: Whether all frames are pooled, or a recurrent layer decodes a summary of them.
     """
 
     def __init__(
         self,
         inputs: ModelInputs,
         timed: Sequence[str],
-        traces: Sequence[reading.Reading],
+        traces: Sequence[reading.ModelTrace],
         unit: int,
         is_probe: bool,
     ) -> None:
@@ -61,15 +61,24 @@ class Chunked:
         reading.outlined(reading.tracer(), self._survey, inputs, shapes)
 
     def __call__(
-        self, values: Mapping[str, Tensor], state: Mapping[str, Tensor]
+        self, values: Mapping[str, Tensor], state: Mapping[str, Tensor], is_warm: bool = False
     ) -> tuple[Any, dict[str, Tensor]]:
-        """The model's outputs, in its own structure, and the next state."""
-        _, outputs, after = self._advance(values, state)
+        """The model's outputs, in its own structure, and the next state. A stream that `is_warm` does less."""
+        _, outputs, after = self._advance(values, state, is_warm)
         return with_tensors(self.structure, [x and x.tensor for x in outputs]), after
+
+    @property
+    def warms_up(self) -> bool:
+        """Whether the first steps differ from the later ones."""
+        return bool(self._widths)
+
+    def is_warm(self, state: Mapping[str, Tensor]) -> Tensor:
+        """Whether those are over, as a scalar."""
+        return Warmup(self._widths, state, None, False).has_ended()
 
     def _survey(self, *tensors: Tensor) -> list[Tensor]:
         chunk, outputs, after = self._advance(dict(zip(self._inputs.names, tensors, strict=True)), None)
-        self.block, self.lead, self.pools = chunk.sizing.block, chunk.lead, chunk.pools
+        self.block, self.lead, self.suits_windows = chunk.sizing.block, chunk.lead, chunk.suits_windows
         self.states = [
             Port(name, (None, value.shape[1]), keras.backend.standardize_dtype(value.dtype))
             for name, value in after.items()
@@ -105,10 +114,10 @@ class Chunked:
         return list(name_outputs(self.structure))
 
     def _advance(
-        self, values: Mapping[str, Tensor], before: Mapping[str, Tensor] | None
+        self, values: Mapping[str, Tensor], before: Mapping[str, Tensor] | None, is_warm: bool = False
     ) -> tuple[Chunk, list[Timed | Whole | None], dict[str, Tensor]]:
         rows, frames = ops.shape(values[self.timed[0]])[:2]
-        warmup = Warmup(self._widths, before, rows)
+        warmup = Warmup(self._widths, before, rows, is_warm)
 
         def walked(is_last: bool) -> tuple[Chunk, list[Timed | Whole | None]]:
             state = StreamState(before, rows, self._batches)
@@ -126,7 +135,7 @@ class Chunked:
 
     def _outputs(self, chunk: Chunk, values: Mapping[str, Tensor]) -> list[Timed | Whole | None]:
         chunk.node = self._start
-        given: dict[Value, Streamed] = {
+        given: dict[TracedValue, Streamed] = {
             value: chunk.timed(value, values[name], 1, Fraction(1), 0)
             if name in self.timed
             else Whole(values[name])
@@ -154,7 +163,7 @@ class Chunked:
                 )
         return outputs
 
-    def _as_output(self, walk: Walk, maker: Node, value: Value) -> Timed | Whole | None:
+    def _as_output(self, walk: Walk, maker: TracedOp, value: TracedValue) -> Timed | Whole | None:
         x = walk.result(value)
         if isinstance(x, Whole) or (
             isinstance(x, Timed) and x.axis == 1 and not (x.line.is_folded or x.limit)
@@ -172,7 +181,7 @@ class Chunked:
         )
 
     @functools.cached_property
-    def _start(self) -> Node:
-        node = Node("input", "", (), (), index=len(self._nodes))
+    def _start(self) -> TracedOp:
+        node = TracedOp("input", "", (), (), index=len(self._nodes))
         node.place = self._graph.model
         return node

@@ -7,14 +7,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq.base.trees import Tensor, tensors_of, with_tensors
-from kseq.streaming.graph.nodes import Node
+from kseq.base.trees import Tensor, select, tensors_of, with_tensors
+from kseq.streaming.graph.nodes import TracedOp
 from kseq.streaming.timing.chunk import Chunk, cut
 from kseq.streaming.timing.values import Streamed, Timed, Whole
 
 
-def sweep(chunk: Chunk, node: Node, *operands: Timed | Whole) -> list[Streamed]:
-    """The frames from before the start are masked, so they move no state."""
+def sweep(chunk: Chunk, node: TracedOp, *operands: Timed | Whole) -> list[Streamed]:
+    """The frames from before the start of the sequence move no state."""
     run, blank = node.options["sweep"], node.options["given"]
     if run is None or run.job.reverse:
         raise node.refusal(
@@ -29,14 +29,12 @@ def sweep(chunk: Chunk, node: Node, *operands: Timed | Whole) -> list[Streamed]:
     x, mask, state, constants = with_tensors(blank, [each.tensor for each in (*given, *rest)])
     first = given[0]
     chunk.recurrent_rates.append(first.line.rate)
-    if (valid := chunk.valid(first.but(sizes=first.sizes[:2]))) is not None:
-        valid = (
-            valid
-            if chunk.state.batch_axis(first.sizes, 1) == 0
-            else ops.broadcast_to(valid, ops.shape(first.tensor)[:2])
-        )
-        mask = valid if mask is None else ops.logical_and(mask, valid)
-    output, state = run.run(x, mask, state, constants, _OfLayer(chunk, node, first.sizes[0]))
+    valid, carried = chunk.valid(first.but(sizes=first.sizes[:2])), _OfLayer(chunk, node, first.sizes[0])
+    if valid is not None and first.tensor.shape[1] == 1:  # That costs less than a mask does.
+        carried.has_started, valid = valid, None
+    elif valid is not None:
+        valid = ops.broadcast_to(valid, ops.shape(first.tensor)[:2])
+    output, state = run.run(x, mask, state, constants, carried, valid)
     sequences = tensors_of(output) if run.job.sequences else []
     return [
         chunk.timed(value, tensor, 1, first.line.rate, first.delay)
@@ -49,8 +47,12 @@ def sweep(chunk: Chunk, node: Node, *operands: Timed | Whole) -> list[Streamed]:
 class _OfLayer:
     """The states of one recurrent layer, whose `rows` may hold more than the batch."""
 
-    def __init__(self, chunk: Chunk, node: Node, rows: np.ndarray) -> None:
-        self._state, self._node, self._rows, self.write = chunk.state, node, rows, chunk.state.write
+    def __init__(self, chunk: Chunk, node: TracedOp, rows: np.ndarray) -> None:
+        self._state, self._node, self._rows = chunk.state, node, rows
+        self.has_started: Tensor | None = None  # For each row. Until then, its states stay zeros.
+
+    def write(self, slot: Any, value: Tensor) -> None:
+        self._state.write(slot, select(self.has_started, value))
 
     def read(self, name: str, shape: Sequence[int], dtype: Any) -> tuple[Any, Tensor]:
         sizes = np.array([self._rows, *([size, size] for size in shape)])
@@ -70,17 +72,17 @@ def totals(chunk: Chunk, x: Timed, name: str = "sum") -> Tensor:
     return sums
 
 
-def cumsum(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
+def cumsum(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     x = chunk.in_order(x)
     sums = totals(chunk, x)
     sums = sums - x.tensor if node.options.get("exclusive") else sums
     return [chunk.timed(node.outputs[0], sums, x.axis, x.line.rate, x.delay)]
 
 
-def reduction(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
+def reduction(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     """Time is reduced to one frame, and the operation itself then does the other axes."""
     assert node.apply
-    x, chunk.pools = chunk.in_order(x), True
+    x, chunk.suits_windows = chunk.in_order(x), True
     dtype = x.tensor.dtype
     if node.role in ("max", "min"):
         frame = _extreme(

@@ -5,13 +5,13 @@ from fractions import Fraction
 import numpy as np
 from keras import ops
 
-from kseq.streaming.graph.nodes import Node
+from kseq.streaming.graph.nodes import TracedOp
 from kseq.streaming.timing.chunk import MIRRORED, Chunk, cut, trimmed
 from kseq.streaming.timing.sizing import TIED_TO_LENGTH, TooShort, reshaped
-from kseq.streaming.timing.values import ONE, Padded, Streamed, Timed, Whole, size_of
+from kseq.streaming.timing.values import ONE, Padding, Streamed, Timed, Whole, size_of
 
 
-def reshape(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
+def reshape(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     """In memory, time has some entries before it and a width. A reshape only cuts that up anew."""
     (result,), new = node.outputs, node.outputs[0].sizes
     before, width = x.sizes[: x.axis].prod(0) * x.line.outer, x.sizes[x.axis + 1 :].prod(0) * x.line.inner
@@ -32,7 +32,7 @@ def reshape(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
     return [y.but(tensor=tensor, is_clean=x.is_clean, flattened_by=node if flattens else None)]
 
 
-def part(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
+def part(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     """A slice: a crop, every so many frames, the first few, or the last few."""
     (result,), lengths = node.outputs, x.sizes[x.axis]
     first, second = (each.options["ranges"][x.axis] for each in (node, node.twin))
@@ -55,13 +55,13 @@ def part(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
     y = chunk.cropped(x, start, after)
     if step == 1:
         return [chunk.timed(result, y.tensor, x.axis, rate, y.delay).but(is_clean=y.is_clean or y.delay <= 0)]
-    y, delay = chunk.windows(Padded(y, 0, 0, node), 1, step)
+    y, delay = chunk.windows(Padding(y, 0, 0, node), 1, step)
     return [
         chunk.timed(result, y.tensor[(*[slice(None)] * x.axis, slice(None, None, step))], x.axis, rate, delay)
     ]
 
 
-def _latest(chunk: Chunk, node: Node, x: Timed, places: range) -> Whole:
+def _latest(chunk: Chunk, node: TracedOp, x: Timed, places: range) -> Whole:
     """`places` count from the end."""
     y = chunk.laid(x, x.delay, max(x.extra, -places.start - 1))
     tensor = y.tensor[
@@ -70,7 +70,7 @@ def _latest(chunk: Chunk, node: Node, x: Timed, places: range) -> Whole:
     return Whole(tensor, summary=node, is_behind=x.is_behind)
 
 
-def pad(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
+def pad(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     widths, mode, value = list(node.options["widths"]), node.options["mode"], node.options["value"]
     if mode != "constant" and mode not in MIRRORED:
         raise node.refusal(f"pads with {mode!r}, which reads the whole sequence")
@@ -80,10 +80,10 @@ def pad(chunk: Chunk, node: Node, x: Timed) -> list[Streamed]:
         tensor = ops.pad(x.tensor, widths, mode, value if mode == "constant" and value != 0 else None)
         x = x.but(tensor=tensor, sizes=sizes, is_clean=x.is_clean and (value == 0 or x.delay <= 0))
     chunk.sizing.timeline(node, node.outputs[0].sizes[x.axis], x.line.rate)
-    return [Padded(x, int(before), int(after), node, mode, value)]
+    return [Padding(x, int(before), int(after), node, mode, value)]
 
 
-def concatenate(chunk: Chunk, node: Node, *operands: Timed | Whole) -> list[Streamed]:
+def concatenate(chunk: Chunk, node: TracedOp, *operands: Timed | Whole) -> list[Streamed]:
     """One sequence, with a few frames put before it or after it."""
     bodies = [x for x in operands if isinstance(x, Timed) and x.limit is None]
     body = bodies[0] if bodies else None
@@ -95,11 +95,11 @@ def concatenate(chunk: Chunk, node: Node, *operands: Timed | Whole) -> list[Stre
     if len(ends) < len(operands) - place - 1 or any(np.ptp(size) for size in sizes[:place]):
         raise node.refusal(TIED_TO_LENGTH)
     starts = np.cumsum([0, *(size[0] for size in sizes)]).tolist()
-    y = chunk.done(Padded(body, starts[place], 0, node))
+    y = chunk.done(Padding(body, starts[place], 0, node))
     heads = {}
     for x, start in zip(operands[:place], starts, strict=False):
         if isinstance(x, Timed) and x.line.rate == y.line.rate:
-            heads[x] = chunk.done(Padded(x, start, 0, node))
+            heads[x] = chunk.done(Padding(x, start, 0, node))
         elif isinstance(x, Timed) or x.summary:
             raise node.refusal("puts before the sequence what comes later in it, so it needs the future")
     y = chunk.laid(y, max([y.delay, *(head.delay for head in heads.values())]))

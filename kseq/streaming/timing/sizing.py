@@ -9,7 +9,7 @@ from typing import Any
 from keras import ops
 
 from kseq.base.trees import Tensor
-from kseq.streaming.graph.nodes import Node
+from kseq.streaming.graph.nodes import TracedOp
 from kseq.streaming.timing.values import ONE, Size, Timeline, size_of
 
 TIED_TO_LENGTH = "depends on the length of the whole sequence"
@@ -55,7 +55,7 @@ class Sizing:
         return rate
 
     def timeline(
-        self, node: Node, size: Any, rate: Fraction, outer: Size = ONE, inner: Size = ONE
+        self, node: TracedOp, size: Any, rate: Fraction, outer: Size = ONE, inner: Size = ONE
     ) -> Timeline:
         """That of an axis of this size."""
         self.require(rate)
@@ -68,7 +68,7 @@ class Sizing:
         line = self._lines[size_of(size)] = Timeline(rate, first, outer, inner)
         return line
 
-    def timeline_for(self, node: Node, size: Any) -> Timeline | None:
+    def timeline_for(self, node: TracedOp, size: Any) -> Timeline | None:
         """What an axis that the model makes to this size is: time, or else None."""
         first, second = size = size_of(size)
         if first == second or (size not in self._lines and self.free(size) is not None):
@@ -79,7 +79,7 @@ class Sizing:
             raise node.refusal("takes a size that kseq cannot derive from those of the inputs")
         return self.timeline(node, size, Fraction(second - first, self.lengths[1] - self.lengths[0]))
 
-    def timeline_at(self, node: Node, size: Any) -> Timeline:
+    def timeline_at(self, node: TracedOp, size: Any) -> Timeline:
         """That of an axis which is known to be time."""
         if line := self._lines.get(size_of(size)) or self.timeline_for(node, size):
             return line
@@ -105,7 +105,7 @@ class Sizing:
                 return total if first == a else total * (first // a)
         return None
 
-    def needed(self, node: Node, size: Any) -> Any:
+    def needed(self, node: TracedOp, size: Any) -> Any:
         if (found := self.free(size)) is None:
             raise node.refusal(TIED_TO_LENGTH)
         return found

@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from kseq.base.trees import Tensor
-from kseq.streaming.graph.nodes import Node
+from kseq.streaming.graph.nodes import TracedOp
 from kseq.streaming.timing.values import Size
 
 
@@ -42,9 +42,9 @@ class StreamState:
         return next((axis for axis in rows if axis != time_axis), None)
 
     def read(
-        self, owner: Node, name: str, sizes: np.ndarray, dtype: Any, time_axis: int | None = None
+        self, owner: TracedOp, name: str, sizes: np.ndarray, dtype: Any, time_axis: int | None = None
     ) -> tuple[StateSlot, Tensor]:
-        """A state of these `Value.sizes`."""
+        """A state of these `TracedValue.sizes`."""
         axis, sizes = self.batch_axis(sizes, time_axis), sizes.copy()
         if axis is not None:
             sizes[axis] //= self.batches
@@ -87,10 +87,17 @@ class Warmup:
 
     Attributes:
         widths: How many frames back each rate is asked about. The first run finds out.
+        is_over: Whether the caller knows that all those states are ones.
     """
 
-    def __init__(self, widths: dict[Fraction, int], before: Mapping[str, Tensor] | None, rows: Any) -> None:
-        self.widths, self._before, self._rows = widths, before, rows
+    def __init__(
+        self, widths: dict[Fraction, int], before: Mapping[str, Tensor] | None, rows: Any, is_over: bool
+    ) -> None:
+        self.widths, self._before, self._rows, self.is_over = widths, before, rows, is_over
+
+    def has_ended(self) -> Tensor:
+        """For all rows, as a scalar."""
+        return ops.min(ops.concatenate([self._line(rate)[:, :1] for rate in self.widths], 1)) > 0.5
 
     def flags(self, rate: Fraction, back: int, count: Any) -> Tensor:
         """(batch, `count`) booleans, for the frames from `back` frames before this chunk's on."""
@@ -101,6 +108,8 @@ class Warmup:
         return self._with_ones(line[:, width - back :] if back < width else line, count)[:, :count] > 0.5
 
     def after(self, new_frames: Mapping[Fraction, Any]) -> dict[str, Tensor]:
+        if self.is_over:
+            return {self._name(rate): self._line(rate) for rate in self.widths}
         return {
             self._name(rate): self._with_ones(self._line(rate), new_frames[rate])[:, -width:]
             for rate, width in self.widths.items()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kseq.base.trees import Tensor
-from kseq.streaming.graph.nodes import Node, Value
+from kseq.streaming.graph.nodes import TracedOp, TracedValue
 
 Size = tuple[int, int]  # In the two traces
 ONE: Size = (1, 1)
@@ -32,7 +32,7 @@ class Whole:
     tensor: Tensor
     known: np.ndarray | None = None
     repeats_along: frozenset[int] = frozenset()
-    summary: Node | None = None
+    summary: TracedOp | None = None
     is_behind: bool = False
     axes = ()
 
@@ -71,7 +71,7 @@ class Timed:
     makes the delay negative, and the frames that this puts ahead are the extra ones.
 
     Attributes:
-        sizes: Those of the whole tensor, as in `Value.sizes`.
+        sizes: Those of the whole tensor, as in `TracedValue.sizes`.
         is_steady: All frames are alike, and `tensor` holds one.
         limit: Only so many frames exist, from the start.
         flattened_by: The reshape that laid the frames side by side, if one did.
@@ -86,7 +86,7 @@ class Timed:
     is_clean: bool = False
     is_steady: bool = False
     limit: int | None = None
-    flattened_by: Node | None = None
+    flattened_by: TracedOp | None = None
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -102,13 +102,13 @@ class Timed:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Padded:
+class Padding:
     """Padding along time that is not done yet: the window that reads it says how much history to keep."""
 
     source: Timed
     before: int
     after: int
-    node: Node
+    node: TracedOp
     mode: str = "constant"  # One of NumPy's, or "lowest" for what no maximum takes
     value: Any = 0
 
@@ -128,7 +128,7 @@ class Pattern:
     It holds `table[j - i] + drift * i`. The table is one number, or has one for each of `patterns.LAGS`.
     """
 
-    value: Value
+    value: TracedValue
     axes: tuple[int, ...]
     table: np.ndarray
     drift: float = 0.0
@@ -143,11 +143,11 @@ class Crossed:
         needed: The lags that a softmax within it sums over.
     """
 
-    node: Node
+    node: TracedOp
     operands: tuple["Streamed", ...]
     axes: tuple[int, ...]
     known: np.ndarray
     needed: np.ndarray
 
 
-Streamed = Whole | Timed | Padded | Pattern | Crossed
+Streamed = Whole | Timed | Padding | Pattern | Crossed

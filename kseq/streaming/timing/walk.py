@@ -9,11 +9,11 @@ from keras import ops
 
 from kseq.base.trees import Tensor
 from kseq.streaming.errors import CannotStream
-from kseq.streaming.graph.nodes import Axes, Node, Value
+from kseq.streaming.graph.nodes import Axes, TracedOp, TracedValue
 from kseq.streaming.timing import attention, patterns, running, shapes, windows
 from kseq.streaming.timing.chunk import Chunk
 from kseq.streaming.timing.sizing import TIED_TO_LENGTH
-from kseq.streaming.timing.values import Padded, Pattern, Streamed, Timed, Whole
+from kseq.streaming.timing.values import Padding, Pattern, Streamed, Timed, Whole
 
 # By its role, what an operation does when it works along time.
 RULES: Mapping[str, Callable[..., list[Streamed]]] = {
@@ -43,14 +43,14 @@ _REMEDIES = {
 
 class Walk:
     def __init__(
-        self, chunk: Chunk, inputs: Mapping[Value, Streamed], variables: Mapping[Value, Any]
+        self, chunk: Chunk, inputs: Mapping[TracedValue, Streamed], variables: Mapping[TracedValue, Any]
     ) -> None:
         self._chunk, self._variables = chunk, variables
-        self._values: dict[Value, Streamed] = {}
+        self._values: dict[TracedValue, Streamed] = {}
         for value, x in inputs.items():
             self._keep(value, x)
 
-    def run(self, nodes: Sequence[Node]) -> None:
+    def run(self, nodes: Sequence[TracedOp]) -> None:
         for node in nodes:
             self._chunk.node = node
             with node.scope():
@@ -58,23 +58,23 @@ class Walk:
             for value, result in zip(node.outputs, results, strict=True):
                 self._keep(value, result)
 
-    def result(self, value: Value) -> Streamed:
+    def result(self, value: TracedValue) -> Streamed:
         return self._concrete(self._operand(value))
 
-    def _keep(self, value: Value, x: Streamed) -> Streamed:
+    def _keep(self, value: TracedValue, x: Streamed) -> Streamed:
         if isinstance(x, Whole) or (isinstance(x, Timed) and not x.is_steady):
             self._chunk.sizing.note(x.tensor, value.sizes, x.axes)
         self._values[value] = x
         return x
 
-    def _operand(self, value: Value) -> Streamed:
+    def _operand(self, value: TracedValue) -> Streamed:
         if value in self._values:
             return self._values[value]
         if value in self._variables:
             return self._keep(value, Whole(ops.convert_to_tensor(self._variables[value].value)))
         return self._keep(value, self._constant(value))
 
-    def _constant(self, value: Value) -> Whole:
+    def _constant(self, value: TracedValue) -> Whole:
         array, other = value.constant, value.twin.constant
         if not isinstance(array, np.ndarray):
             return Whole(array)
@@ -107,9 +107,9 @@ class Walk:
             return self._chunk.once(
                 ("pattern", x, delay), lambda: patterns.as_sequence(self._chunk, x, delay)
             )
-        return self._chunk.done(x) if isinstance(x, Padded) else x
+        return self._chunk.done(x) if isinstance(x, Padding) else x
 
-    def _results(self, node: Node, operands: list[Streamed]) -> Sequence[Streamed]:
+    def _results(self, node: TracedOp, operands: list[Streamed]) -> Sequence[Streamed]:
         if "refusal" in node.options:
             raise node.refusal(node.options["refusal"])
         made = self._made_to_length(node, operands)
@@ -141,7 +141,7 @@ class Walk:
         delay = max((x.delay for x in operands if isinstance(x, Timed)), default=0)
         return self._frame_by_frame(node, [self._concrete(x, delay) for x in operands], axes[0])
 
-    def _made_to_length(self, node: Node, operands: Sequence[Streamed]) -> set[int]:
+    def _made_to_length(self, node: TracedOp, operands: Sequence[Streamed]) -> set[int]:
         """The time axes that a broadcast or a range adds."""
         if node.role not in ("broadcast", "positions"):
             return set()
@@ -151,7 +151,7 @@ class Walk:
         ]
         return {axis for axis in stretched if self._chunk.sizing.timeline_for(node, new[axis])}
 
-    def _without_time(self, node: Node, operands: Sequence[Whole]) -> list[Whole]:
+    def _without_time(self, node: TracedOp, operands: Sequence[Whole]) -> list[Whole]:
         chunk, rank = self._chunk, len(node.outputs[0].shape)
         varies = {node.options["axis"]} if node.role == "positions" else set(range(rank))
         if node.role == "positions":
@@ -167,10 +167,11 @@ class Walk:
                 }
         known = patterns.known_result(node, operands, patterns.most_known(chunk))
         summary = next((x.summary for x in operands if x.summary), None)
+        chunk.suits_windows |= node.role == "sweep" and summary is not None
         repeats, is_behind = frozenset(range(rank)) - varies, any(x.is_behind for x in operands)
         return [Whole(tensor, known, repeats, summary, is_behind) for tensor in tensors]
 
-    def _positions(self, node: Node, extents: Mapping[int, Any]) -> Tensor:
+    def _positions(self, node: TracedOp, extents: Mapping[int, Any]) -> Tensor:
         (result,), axis = node.outputs, node.options["axis"]
         shape = self._chunk.shape(result.sizes, extents)
         line = ops.cast(ops.arange(shape[axis]), result.dtype) * node.options["step"] + node.options["start"]
@@ -178,7 +179,7 @@ class Walk:
         return ops.broadcast_to(column, shape) if len(shape) > 1 else column
 
     def _beside_time(
-        self, node: Node, x: Streamed, value: Value, mapping: Axes, targets: set[int]
+        self, node: TracedOp, x: Streamed, value: TracedValue, mapping: Axes, targets: set[int]
     ) -> Streamed:
         """An operand's own axis may meet time only if it repeats itself, or if it holds a known pattern."""
         met = [
@@ -208,11 +209,11 @@ class Walk:
             "Leave that out, or give the model whole sequences.",
         )
 
-    def _steady(self, node: Node, tensor: Tensor, value: Value, axis: int) -> Timed:
+    def _steady(self, node: TracedOp, tensor: Tensor, value: TracedValue, axis: int) -> Timed:
         line = self._chunk.sizing.timeline_at(node, value.sizes[axis])
         return Timed(tensor, value.sizes, axis, line, max(line.least_delay, 0), is_steady=True)
 
-    def _frame_by_frame(self, node: Node, operands: Sequence[Streamed], axis: int) -> list[Timed]:
+    def _frame_by_frame(self, node: TracedOp, operands: Sequence[Streamed], axis: int) -> list[Timed]:
         chunk, sequences = self._chunk, [x for x in operands if isinstance(x, Timed)]
         if not sequences:
             whole = self._positions(node, {axis: 1}) if node.role == "positions" else operands[0].tensor  # type: ignore[union-attr]
@@ -231,14 +232,15 @@ class Walk:
             for value, tensor in zip(node.outputs, chunk.again(node, tensors, extents), strict=True)
         ]
 
-    def _along_time(self, node: Node, operands: list[Streamed]) -> Sequence[Streamed]:
+    def _along_time(self, node: TracedOp, operands: list[Streamed]) -> Sequence[Streamed]:
         chunk, first = self._chunk, operands[0]
         if isinstance(first, Pattern) and (pattern := patterns.summed(node, first)):
             return [pattern]
         if node.role != "concatenate":
             self._require_no_summary(node, operands)
         operands = [
-            x if isinstance(x, Padded) and node.role in _READ_PADDING else self._concrete(x) for x in operands
+            x if isinstance(x, Padding) and node.role in _READ_PADDING else self._concrete(x)
+            for x in operands
         ]
         if any(len(x.axes) > 1 for x in operands):
             return attention.over_keys(chunk, node, operands)
@@ -250,7 +252,7 @@ class Walk:
             ]
         operands = [chunk.laid(x, x.delay) if isinstance(x, Timed) else x for x in operands]
         sequences = [
-            x.source if isinstance(x, Padded) else x for x in operands if isinstance(x, Timed | Padded)
+            x.source if isinstance(x, Padding) else x for x in operands if isinstance(x, Timed | Padding)
         ]
         try:
             self._require_a_rule(node, operands, sequences)
@@ -260,7 +262,9 @@ class Walk:
                 raise
             raise CannotStream(f"{refusal} The layer {earlier.place} laid the frames side by side.") from None
 
-    def _require_a_rule(self, node: Node, operands: Sequence[Streamed], sequences: Sequence[Timed]) -> None:
+    def _require_a_rule(
+        self, node: TracedOp, operands: Sequence[Streamed], sequences: Sequence[Timed]
+    ) -> None:
         assert node.axes
         if node.role not in RULES:
             raise node.refusal(
@@ -278,7 +282,7 @@ class Walk:
         if node.role != "reshape" and any(x.line.is_folded for x in sequences):
             raise node.refusal("works along an axis in which time is folded together with another")
 
-    def _require_no_summary(self, node: Node, operands: Sequence[Streamed]) -> None:
+    def _require_no_summary(self, node: TracedOp, operands: Sequence[Streamed]) -> None:
         if maker := next((x.summary for x in operands if isinstance(x, Whole) and x.summary), None):
             if maker is node:
                 raise node.refusal(TIED_TO_LENGTH)

@@ -22,7 +22,7 @@ class Carried(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweep:
+class Recurrence:
     layer: Any
     job: engine.Job
     at_zero: bool  # Whether the initial state is zeros
@@ -34,9 +34,15 @@ class Sweep:
         state: list[Any],
         constants: Sequence[Tensor],
         carried: Carried | None = None,
+        valid: Tensor | None = None,
     ) -> tuple[Any, list[Any]]:
-        """The output, in the order of the input, and the final state."""
-        job, started = self.job, None
+        """The output, in the order of the input, and the final state.
+
+        `valid` masks the frames of a chunk that come before the start of the sequence.
+        """
+        job, started, is_masked = self.job, None, mask is not None
+        if valid is not None:
+            mask = ops.logical_and(mask, valid) if is_masked else valid
         if carried:
             initial = keras.tree.flatten(state)
             names = _state_names(job.cell, len(initial))
@@ -51,7 +57,7 @@ class Sweep:
         ((result, _),) = engine.run_all([job], [engine.gather_operands(job, x, mask, state, constants)])
         own = isinstance(job.cell, Cell)
         output = result.outputs if job.sequences else result.state[0] if own else result.last_output
-        if mask is not None and not (job.sequences and job.zero_masked):
+        if is_masked and not (job.sequences and job.zero_masked):
             output = self._before_first_step(output, mask, started, carried)
         if carried:
             final = keras.tree.flatten(result.state)
