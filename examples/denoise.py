@@ -126,7 +126,7 @@ def draw(path: Path, before: np.ndarray, after: np.ndarray, rate: int) -> None:
 
 def export_stream(path: Path) -> tuple[export.Runner, float]:
     """The file, opened, and its verified error."""
-    report = export.to_onnx(pretrained(), path, streaming=True, length=HOP)
+    report = export.to_tflite(pretrained(), path, streaming=True, length=HOP)
     print(f"Exported {path} ({report.size / 1000:,.0f} kB), verified to an error of {report.max_error:.1e}")
     return export.load(path), report.max_error
 
@@ -141,15 +141,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     noisy, rate = audio.read_channels(source)
     noisy = noisy[:, : QUICK_SECONDS * rate if options.quick else None]
     result, picture = (out / f"{source.stem}_denoised.{ending}" for ending in ("wav", "png"))
-    for path in result, picture, out / "dtln.onnx", out / "metrics.json":
+    for path in result, picture, out / "dtln.tflite", out / "metrics.json":
         if path.exists() and path.samefile(source):
             raise common.InputError(f"Writing {path} would overwrite the input. Choose another --out.")
 
-    run, error = export_stream(out / "dtln.onnx")
+    run, error = export_stream(out / "dtln.tflite")
     clean = denoise(run, noisy, rate)
     write_wav(result, clean, rate)
     draw(picture, noisy[0], clean[0], rate)
-    metrics = {"seconds": noisy.shape[1] / rate, "dtln_onnx_error": error}
+    metrics = {"seconds": noisy.shape[1] / rate, "dtln_tflite_error": error}
     if speech is not None:
         speech = speech[:, : noisy.shape[1]]
         metrics |= {"snr_before": snr(speech, noisy), "snr_after": snr(speech, clean)}

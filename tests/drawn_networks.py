@@ -22,9 +22,8 @@ def convolution(draw, x):
 
 
 def transposed(draw, x):
-    stride = draw.choice([1, 2, 3])
-    extra = draw.choice([None, draw.randrange(stride)])
-    size, padding = draw.randint(stride if extra is not None else 1, 6), draw.choice(["valid", "same"])
+    size, stride, padding = draw.randint(1, 6), draw.randint(1, 3), draw.choice(["valid", "same"])
+    extra = draw.choice([None, draw.randrange(stride)]) if padding == "valid" and size >= stride else None
     return layers.Conv1DTranspose(WIDTH, size, stride, padding, extra, activation="tanh")(x)
 
 

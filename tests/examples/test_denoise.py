@@ -108,7 +108,7 @@ def test_the_streaming_file_cleans_digits_as_its_makers_files_do(run_example, da
         "digits.wav",
         "digits_denoised.wav",
         "digits_denoised.png",
-        "dtln.onnx",
+        "dtln.tflite",
         "metrics.json",
     }
     noisy, clean = (audio.read_channels(result.out / f"digits{end}.wav")[0][0] for end in ("", "_denoised"))

@@ -47,8 +47,11 @@ class Chunk:
     ) -> Timed:
         """The result of an operation."""
         line = self.sizing.timeline(self.node, value.sizes[axis], rate, **folds)
-        self.lead = max(self.lead, math.ceil(delay / rate))
+        self.needs(delay, rate)
         return Timed(tensor, value.sizes, axis, line, delay, max(-delay, 0), is_clean=delay <= 0)
+
+    def needs(self, frames: int, rate: Fraction) -> None:
+        self.lead = max(self.lead, math.ceil(frames / rate))
 
     def frames(self, line: Timeline, delay: int, extra: int) -> Any:
         """How many a tensor holds."""
@@ -145,13 +148,13 @@ class Chunk:
         return [self.laid(x, max(delays)) for x in operands]
 
     def _with_history(self, x: Timed, frames: int, owner: TracedOp | None) -> Tensor:
-        def extended() -> tuple[Tensor, Timed]:
+        def extended() -> Tensor:
             slot, history = self.kept(x, "history", frames, owner)
             tensor = ops.concatenate([history, x.tensor], x.axis)
             self.state.write(slot, cut(tensor, x.axis, -frames - x.extra, x.extra))
-            return tensor, x  # `x` keeps the id taken.
+            return tensor
 
-        return self.once(("history", id(x.tensor), x.extra, frames), extended)[0]
+        return self.once(("history", x, frames), extended)
 
     def _unfolded(self, x: Timed) -> Timed:
         sizes = np.array([*x.sizes[: x.axis], x.line.outer, ONE, x.line.inner, *x.sizes[x.axis + 1 :]])

@@ -48,6 +48,7 @@ def part(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
         return [_latest(chunk, node, x, range(start - int(lengths[0]), -after, step))]
     if not np.ptp(starts) and not ends_with_it and first == second and step == 1:
         y = chunk.laid(x.but(delay=x.delay + start, is_clean=False), x.delay + start)
+        chunk.needs(y.delay + len(first), y.line.rate)
         return [y.but(limit=len(first))]
     rate = chunk.sizing.require(x.line.rate / step)
     if np.ptp(starts) or not ends_with_it:
@@ -63,6 +64,7 @@ def part(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
 
 def _latest(chunk: Chunk, node: TracedOp, x: Timed, places: range) -> Whole:
     """`places` count from the end."""
+    chunk.needs(x.delay - places.start - 1, x.line.rate)
     y = chunk.laid(x, x.delay, max(x.extra, -places.start - 1))
     tensor = y.tensor[
         (*[slice(None)] * x.axis, slice(places.start, min(places.stop, 0) or None, places.step))
