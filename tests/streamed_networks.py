@@ -20,6 +20,9 @@ class Op(layers.Layer):
     def call(self, x):
         return self.function(x)
 
+    def compute_mask(self, x, mask=None):
+        return None
+
     def compute_output_spec(self, x):
         """Keras's own way tries too short a length on JAX."""
         shapes = []

@@ -153,8 +153,8 @@ def _pacing(prefix: str, network: ir.Network, outputs: Sequence[_Slot]) -> str:
     paces, block = paces_of(network.metadata), network.inputs[network.metadata["timed"][0]].shape[1]
     lines = [
         "",
-        "/* A call takes BLOCK frames, and an output that is a sequence gives FRAMES. Its first DELAY frames after a",
-        " * reset are from before the start of the stream: drop them. */",
+        "/* A call takes BLOCK frames, and an output that is a sequence gives FRAMES. Its first DELAY",
+        " * frames after a reset are from before the start of the stream: drop them. */",
         f"#define {prefix}_BLOCK {block}",
     ]
     for number, slot in enumerate(outputs):

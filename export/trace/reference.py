@@ -36,7 +36,7 @@ _WIDE_STRIDE, _MOST_SLOW_FRAMES = 16, 16
 class Reference:
     """Runs batches of any size from the model's initial state, and leaves the model as it was.
 
-    For a streaming file that takes `block` frames at a time, it gives just the frames that the file will have.
+    For a streaming file that takes `block` frames at a time, it gives just the frames that the file gives.
 
     Attributes:
         compiles: Whether each new shape of the inputs costs a compilation.

@@ -59,8 +59,8 @@ class Subject:
             self.block = self.chunked.block if self.chunked else 1
             if (options.length or 0) % self.block:
                 raise CannotStream(
-                    f"The model {self.model.name!r} streams in blocks of {self.block} frames, so `length` must "
-                    f"be a multiple of that. Received: length={options.length}."
+                    f"The model {self.model.name!r} streams in blocks of {self.block} frames, so `length` "
+                    f"must be a multiple of that. Received: length={options.length}."
                 )
         self.timed = self.chunked.timed if self.chunked else self._inputs.likely_timed()
         self._ports = self._inputs.ports
@@ -157,7 +157,7 @@ class Subject:
     ) -> Graph:
         """The graph of the file, in which `runner` takes every cell over time.
 
-        A streaming file of free length that `has_shortcut` takes its usual call with none of the others' bookkeeping.
+        A streaming file of free length that `has_shortcut` takes its usual call with no bookkeeping.
         """
         ports = [*(self._with_length(length) if length else self.inputs), *self._state_inputs]
         ports = [port.resized(0, batch) if batch else port for port in ports]

@@ -6,4 +6,11 @@ class CannotStream(ValueError):
 
 
 class Failed(CannotStream):
-    """The model does not take a size at which it was traced."""
+    """The model does not take a size at which it was traced.
+
+    Attributes:
+        progress: The operations that it came through.
+        unit: What the traced lengths were multiples of.
+    """
+
+    progress = unit = 0

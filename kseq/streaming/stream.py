@@ -29,10 +29,10 @@ class Stream:
             outputs = stream(chunk)
         stream.reset()
 
-    The outputs, joined, are the first frames of what the model gives for the whole sequence. An output with no
-    time axis describes the whole blocks so far. A layer that needs all of the future is refused by name. The
-    stream has a state of its own, so one model can serve many streams; it reads the model's weights as they are
-    at each call. Inputs and outputs are NumPy arrays, in the model's structure.
+    The outputs, joined, are the first frames of what the model gives for the whole sequence. An output with
+    no time axis describes the whole blocks so far. A layer that needs all of the future is refused by name.
+    The stream has a state of its own, so one model can serve many streams; it reads the model's weights as
+    they are at each call. Inputs and outputs are NumPy arrays, in the model's structure.
 
     Args:
         example_inputs: A batch of inputs, where the shapes are not known.

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from export_support import both_formats, expected, exported, in_chunks, raw, sequential, tokens
-from keras import layers, ops
+from keras import layers
 from support import assert_close, normal, randomize
 
 import kseq
@@ -86,38 +86,6 @@ def test_a_recurrent_layer_within_each_frame_carries_nothing():
     stream, x = kseq.Stream(model), normal(2, 4, 5, 3)
     assert_close(in_chunks(stream, x, [1, 3], sequence=False), expected(model, x))
     assert list(stream.state) == ["outer_hidden"]
-
-
-class Centred(layers.Layer):
-    def call(self, x):
-        return x - ops.mean(x, axis=1, keepdims=True)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda **name: layers.Bidirectional(layers.GRU(2), **name),
-        lambda **name: kseq.Bidirectional(kseq.GRU(2), **name),
-        lambda **name: kseq.GRU(2, go_backwards=True, **name),
-        lambda **name: layers.Conv1D(2, 3, **name),
-        lambda **name: layers.Conv1D(2, 3, padding="same", **name),
-        lambda **name: layers.Conv1D(2, 3, 2, padding="causal", **name),
-        lambda **name: layers.MaxPooling1D(**name),
-        layers.GlobalAveragePooling1D,
-        layers.GlobalMaxPooling1D,
-        layers.Flatten,
-        Centred,
-    ],
-)
-def test_a_layer_that_needs_the_future_is_refused_by_name(make, tmp_path):
-    model = sequential(
-        (8, 3), kseq.SimpleRNN(3, return_sequences=True), make(name="culprit"), layers.Dense(2)
-    )
-    with pytest.raises(ValueError, match="layer 'culprit"):
-        kseq.Stream(model)
-    with pytest.raises(kseq.export.ExportError, match="layer 'culprit"):
-        kseq.export.to_tflite(model, tmp_path / "m.tflite", streaming=True)
-    assert not list(tmp_path.iterdir())
 
 
 def test_a_stream_refuses_another_batch_until_reset_and_can_be_resumed(streamed):

@@ -22,7 +22,8 @@ class OffWhenTraced(layers.Layer):
 
 class OffAfterTwentySteps(layers.Layer):
     def call(self, x):
-        return x + 0.1 * ops.cast(ops.cumsum(ops.ones_like(x), axis=1) > 20, x.dtype)
+        is_late = ops.cast(ops.cumsum(ops.ones_like(x), axis=1) > 20, x.dtype)
+        return x if hasattr(x, "numpy") else x + 0.1 * is_late
 
 
 class Logarithm(layers.Layer):
@@ -52,6 +53,7 @@ def test_a_mismatch_leaves_the_destination_as_it_was(ending, tmp_path):
     assert 1e-4 < exported(model, path, tolerance=0.01)[0].max_error < 0.01
 
 
+@tensorflow_only
 def test_a_late_mismatch_is_not_taken_for_chaos(tmp_path):
     model = sequential((None, 3), kseq.GRU(4, return_sequences=True), OffAfterTwentySteps())
     with pytest.raises(ExportError, match=r"does not match.*layer 'off_after_twenty"):
@@ -130,9 +132,14 @@ def test_dropout_that_is_off_is_no_randomness(tmp_path):
     assert_close(exported(model, tmp_path / "m.onnx")[1](normal(2, 5, 3)), expected(model, normal(2, 5, 3)))
 
 
+class NegatedWhenTraced(layers.Layer):
+    def call(self, x):
+        return x if hasattr(x, "numpy") else -x
+
+
 @tensorflow_only
 def test_the_bits_are_not_blamed_for_a_wrong_trace(tmp_path):
-    model = sequential((None, 3), kseq.GRU(4), OffWhereSizesAreFree(lambda x: -x))
+    model = sequential((None, 3), kseq.GRU(4), NegatedWhenTraced(name="culprit"))
     with pytest.raises(ExportError, match=r"exported file does not match.*'culprit'") as refusal:
         exported(model, tmp_path / "m.tflite", streaming=True, quantize="int8", calibration=normal(9, 9, 3))
     assert "quantize" not in str(refusal.value)

@@ -23,6 +23,8 @@ SHARED = [
     "engine/test_gpu_kernel.py::test_a_block_that_takes_several_rows_of_both_directions",
     "engine/test_precision.py",
     "layers/test_state.py",
+    "streaming/test_networks.py",
+    "streaming/test_refusals.py",
 ]
 # To save time, the XLA loop takes the contract test for one cell only. test_loop.py covers it further.
 CHOSEN = "not xla- or xla-leaky_skip"

@@ -191,10 +191,10 @@ def _describe(node: TracedOp, params: Any, apply: Callable[..., Sequence[Tensor]
             axes = [along(rank, [axis for axis, span in enumerate(spans) if span != (1, 1, (0, 0))])]
         case "conv_general_dilated":
             given, kernel, result = params["dimension_numbers"]
-            spans = zip(
+            moves = zip(
                 kernel[2:], params["window_strides"], params["lhs_dilation"], params["padding"], strict=True
             )
-            kept = [True, False, *((inputs[1].shape[k], *rest) == (1, 1, 1, (0, 0)) for k, *rest in spans)]
+            kept = [True, False, *((inputs[1].shape[k], *rest) == (1, 1, 1, (0, 0)) for k, *rest in moves)]
             places = {old: new for old, new, keep in zip(given, result, kept, strict=True) if keep}
             axes = [tuple(places.get(axis, -1 - axis) for axis in range(rank)), unrelated(inputs[1])]
         case "dot_general":

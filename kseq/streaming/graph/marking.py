@@ -46,6 +46,7 @@ class Marking:
         self, tracer: BackendTracer, recording: Recording, cells: Mapping[int, Cell], paths: Mapping[int, str]
     ) -> None:
         self._tracer, self._marks, self._is_inside = tracer, recording.marks, False
+        self.outputs: list[Tensor] = []  # Of all marks so far
         self._rerouting, self._paths = Rerouting(cells, self._sweep), paths
 
     def replacements(self) -> Replacements:
@@ -101,7 +102,9 @@ class Marking:
 
         settings = {key: value for key, value in options.items() if key in ("spans", "padding", "widths")}
         self._marks.append(TracedOp(name, role, (), (), axes, apply, options | {"given": blank}, settings))
-        return with_tensors(results, self._tracer.mark(len(self._marks) - 1, tensors, tensors_of(results)))
+        outputs = self._tracer.mark(len(self._marks) - 1, tensors, tensors_of(results))
+        self.outputs += outputs
+        return with_tensors(results, outputs)
 
     def _convolution(self, original: Any, *args: Any, role: str = "window", **kwargs: Any) -> Tensor:
         settings = arguments_of(original, args, kwargs)
@@ -118,7 +121,7 @@ class Marking:
             if role == "window":
                 return call(*tensors, padding="valid")
             if rank == 3 and settings["data_format"] == "channels_last" and tuple(dilations) == (1,):
-                return framing.spread_frames(*tensors, strides[0])
+                return framing.spread_frames(tensors[0], tensors[1], strides[0])
             # tf2onnx misplaces the zeros that end a stride wider than the kernel.
             gaps = [(0, max(spans[a].stride - spans[a].size, 0) if a in spans else 0) for a in range(rank)]
             result = call(*tensors, padding="valid", output_padding=(0,) * len(spans))

@@ -28,10 +28,10 @@ _TRACERS = {"tensorflow": "GraphTracer", "jax": "JaxprTracer"}
 class ModelTrace(NamedTuple):
     """A model's operations. Its inputs are the model's, and then its variables.
 
-    If the model raised an `error`, they are those that came before, and there are no outputs.
+    If the model raised an `error`, they are those that led up to it.
     """
 
-    all_nodes: list[TracedOp]
+    nodes: list[TracedOp]
     inputs: list[TracedValue]
     outputs: list[TracedValue]
     structure: Any  # That of the outputs, with 0 for each tensor
@@ -50,7 +50,8 @@ def read(
     """With `probed`, the outputs are those of `layer_outputs` that have these names."""
     recording, backend, model = Recording(), tracer(), inputs.model
     marking = Marking(backend, recording, cells, layer_paths(model))
-    structure, error, whole = None, None, LayerName(model.name, type(model).__name__)
+    error: Failed | None = None
+    structure, whole = None, LayerName(model.name, type(model).__name__)
 
     def enter(path: str, layer: Any) -> None:
         marking.enter(LayerName(path, type(layer).__name__))
@@ -65,14 +66,13 @@ def read(
         except CannotStream as refusal:
             raise CannotStream(plain_message(refusal)) from None
         except Exception as raised:  # A layer that is tied to one length may raise anything.
-            path, layer = next(
-                ((p, c.operation) for (p, _), c in calls.items() if c.outputs is None), (model.name, model)
-            )
+            failed = [(path, call) for (path, _), call in calls.items() if call.outputs is None]
+            name = next((LayerName(path, type(call.operation).__name__) for path, call in failed), whole)
             error = Failed(
-                f"The layer {LayerName(path, type(layer).__name__)} cannot stream: it does not take inputs of other "
-                f"sizes. On the shapes {list(shapes)} it raised: {plain_message(raised)}"
+                f"The layer {name} cannot stream: it does not take inputs of other sizes. On the shapes "
+                f"{list(shapes)} it raised: {plain_message(raised)}"
             )
-            return []
+            return [*marking.outputs, *(x for _, call in failed for x in call.inputs)]
         if probed:
             outputs = {name: tensor for name, tensor in layer_outputs(calls).items() if name in probed}
         structure = with_tensors(outputs, [0] * len(tensors_of(outputs)))
@@ -80,7 +80,10 @@ def read(
 
     recording.inputs, traced = outlined(backend, call, inputs, shapes)
     backend.read(traced, recording)
-    return ModelTrace(recording.nodes, recording.inputs, recording.outputs, structure, error, whole)
+    if error:
+        error.progress = len(recording.nodes)
+    nodes = _needed(recording.nodes, recording.outputs)
+    return ModelTrace(nodes, recording.inputs, recording.outputs, structure, error, whole)
 
 
 def outlined(
@@ -126,10 +129,7 @@ def pair(first: ModelTrace, second: ModelTrace) -> tuple[list[TracedOp], CannotS
     """Gives the nodes and values of `first` their twins, as far as both agree, and says why they part."""
     error = first.error or second.error
     _join(first.inputs, second.inputs)
-    # Where a trace broke off, what no output needs is still there.
-    nodes, others = (
-        each.all_nodes if error else _needed(each.all_nodes, each.outputs) for each in (first, second)
-    )
+    nodes, others = first.nodes, second.nodes
     for index, (node, other) in enumerate(zip(nodes, others, strict=False)):
         if _outward(node) != _outward(other) or not all(map(_agrees, node.inputs, other.inputs)):
             return nodes[:index], error or _does_something_else(node)
@@ -150,8 +150,8 @@ def _join(values: Sequence[TracedValue], twins: Sequence[TracedValue]) -> None:
 
 def _does_something_else(node: TracedOp) -> CannotStream:
     return node.refusal(
-        "changes with the length or the batch size, as it does after a loop or a branch in Python, or with an "
-        "array that NumPy makes to size",
+        "changes with the length or the batch size, as it does after a loop or a branch in Python, or with "
+        "an array that NumPy makes to size",
         "Write it with `keras.ops` alone, so that it is the same program at every size.",
     )
 

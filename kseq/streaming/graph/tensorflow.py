@@ -45,11 +45,11 @@ _ROLES = {
 _ON_EACH_ENTRY = {
     *_ROLES,
     *"""Acos Acosh AddN Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0e BesselI1e BitwiseAnd
-    BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma Div Elu Erf Erfc
-    Erfinv Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel Imag Invert
-    IsFinite IsInf IsNan LeakyRelu LeftShift Lgamma Log Log1p Mod Pow Real Reciprocal Relu Relu6 RightShift Rint
-    Round Rsqrt Selu Sigmoid Sin Sinh Softplus Softsign Sqrt SquaredDifference Tan Tanh TruncateDiv TruncateMod
-    Xdivy Xlog1py Xlogy""".split(),  # noqa: SIM905
+    BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma Div Elu Erf
+    Erfc Erfinv Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
+    Imag Invert IsFinite IsInf IsNan LeakyRelu LeftShift Lgamma Log Log1p Mod Pow Real Reciprocal Relu
+    Relu6 RightShift Rint Round Rsqrt Selu Sigmoid Sin Sinh Softplus Softsign Sqrt SquaredDifference Tan
+    Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy""".split(),  # noqa: SIM905
 }
 _UNCHANGED = "Identity IdentityN StopGradient PreventGradient EnsureShape Snapshot CheckNumerics".split()  # noqa: SIM905
 _REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "max", "Any": "max", "Min": "min", "All": "min"}
@@ -77,7 +77,8 @@ class GraphTracer:
 
     def mark(self, index: int, inputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
         outputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in like]
-        self._marked[tf.no_op().name] = index, inputs, outputs
+        given = list(map(tf.identity, inputs))  # A variable or an eager tensor becomes one of the graph's.
+        self._marked[tf.no_op().name] = index, given, outputs
         return outputs
 
     def trace(self, function: Callable[..., Sequence[Tensor]], specs: Sequence[TracedValue]) -> Any:
@@ -123,8 +124,7 @@ class _Reader:
         return list(map(self._operand, graph.outputs))
 
     def _operand(self, tensor: Tensor) -> TracedValue:
-        value = self.values[tensor.ref()] if tf.is_symbolic_tensor(tensor) else constant(tensor.numpy())
-        return self._recording.operand(value)
+        return self._recording.operand(self.values[tensor.ref()])
 
     def _results(self, op: Any) -> Sequence[TracedValue]:
         if op.type == "Const":

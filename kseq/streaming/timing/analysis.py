@@ -10,12 +10,23 @@ from kseq.streaming.errors import CannotStream, Failed
 from kseq.streaming.graph.reading import ModelTrace, read
 from kseq.streaming.inputs import ModelInputs
 from kseq.streaming.timing.plan import Chunked
-from kseq.streaming.timing.sizing import NeedsMultiple, TooShort
+from kseq.streaming.timing.sizing import NeedsMultiple
 from kseq.streaming.timing.values import Size
 
 # Only time is larger in the second trace, and each free size shrinks by another share.
 _BATCHES, _OTHER_SIZES = (3, 2), [(96, 80), (112, 96), (128, 112), (144, 128)]
-_FIRST_UNIT, _GROWTH = 480, (32, 21, 35)  # Lengths that most strides and reshapes divide
+_FIRST_UNIT, _LONGEST = 480, 2**26
+_FACTORS = (
+    32,
+    3,
+    5,
+    7,
+    11,
+    13,
+    17,
+    1024,
+    441,
+)  # Tried on a length that is too short, or that a reshape refuses
 _FAR = 2**17  # A slice or a branch that only so long a sequence meets is not seen.
 
 
@@ -23,7 +34,7 @@ def analyse(
     inputs: ModelInputs, cells: Mapping[int, Cell] | None = None, probed: Sequence[str] = ()
 ) -> Chunked:
     """`cells` are as for `Rerouting`. With `probed`, the outputs are those of these layers that stream."""
-    refusals = []
+    refusals: list[tuple[bool, int, Sequence[str], str]] = []
     for timed in inputs.time_axes():
         for attempt in _Attempts(inputs, timed, cells or {}, probed):
             try:
@@ -52,27 +63,27 @@ class _Attempts:
         self._read = functools.cache(self._trace)
 
     def __iter__(self) -> Iterator[Callable[[], Chunked]]:
+        length = self._length or 1
         for batches in [_BATCHES, *([(self._batch, self._batch)] if self._batch else [])]:
-            if (self._length or 1) == 1:  # One frame declares no length: it is how a stateful model is fed.
+            if length == 1:  # One frame declares no length: it is how a stateful model is fed.
                 yield functools.partial(self._of_any_length, batches)
-            elif length := self._length:
+            else:
                 yield functools.partial(self._fitted, batches, length, lambda unit: (length, length + unit))
             if self._length and self._is_alike:
-                yield functools.partial(
-                    self._fitted, batches, self._length, lambda _: (self._length, self._length)
-                )
+                yield functools.partial(self._fitted, batches, length, lambda _: (length, length))
 
     def _of_any_length(self, batches: Size) -> Chunked:
-        unit = _FIRST_UNIT
-        for growth in (*_GROWTH, 0):
+        """Finds a length that the model takes. A factor is kept if the model comes further with it."""
+        unit, failure, factors = _FIRST_UNIT, None, iter(_FACTORS)
+        while True:
             try:
                 unit = self._fitted(batches, unit, lambda unit: (unit, 2 * unit)).unit
-                break
-            except Failed:
-                if not growth:
-                    raise
-                unit *= growth
-        return self._fitted(batches, unit, lambda unit: (unit, unit * max(2, _FAR // unit)))
+                return self._fitted(batches, unit, lambda unit: (unit, unit * max(2, _FAR // unit)))
+            except Failed as latest:
+                if failure is None or latest.progress > failure.progress:
+                    failure, factors = latest, iter(_FACTORS)
+                if not (unit := next((failure.unit * n for n in factors if failure.unit * n < _LONGEST), 0)):
+                    raise failure from None
 
     def _fitted(self, batches: Size, unit: int, lengths: Callable[[int], Size]) -> Chunked:
         while True:
@@ -81,10 +92,9 @@ class _Attempts:
                 return Chunked(self._inputs, self._timed, traces, unit, bool(self._probed))
             except NeedsMultiple as needed:
                 unit = math.lcm(unit, *needed.args)
-            except TooShort:
-                raise Failed(
-                    f"A layer of {self._inputs.model.name!r} leaves no frames of {lengths(unit)[0]}."
-                ) from None
+            except Failed as failure:
+                failure.unit = unit
+                raise
 
     def _trace(self, which: int, batch: int, length: int) -> ModelTrace:
         def size(port_is_timed: bool, axis: int, declared: int | None) -> int:

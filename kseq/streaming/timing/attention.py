@@ -13,6 +13,7 @@ from kseq.streaming.timing.chunk import Chunk
 from kseq.streaming.timing.patterns import LAGS, LONGEST_LAG, turned
 from kseq.streaming.timing.values import Crossed, Pattern, Streamed, Timed, Timeline, Whole
 
+RELATES_ALL = "relates every frame to every other, and kseq has no rule for that"
 _MASKED = -1e4  # A score so low that its exponential is 0
 _UNKNOWN = np.asarray(np.nan)
 _REMEDY = "Bound it with `sliding_window`, or with a mask made from `keras.ops.arange`."
@@ -84,7 +85,7 @@ def over_keys(chunk: Chunk, node: TracedOp, operands: Sequence[Streamed]) -> lis
     query, key = sorted(scores.axes, key=lambda axis: mapping[axis] < 0)
     labels = {m[axis] for x, m in zip(operands, node.axes, strict=True) for axis in x.axes}
     if node.role not in ("softmax", "max", "sum", "dot") or mapping[query] < 0 or len(labels) > 2:
-        raise node.refusal("relates every frame to every other, and kseq has no rule for that")
+        raise node.refusal(RELATES_ALL)
     known = np.broadcast_to(_known(scores, scores.axes, (query, key)), LAGS.shape)
     counts = ~(known <= _MASKED) if node.role in ("softmax", "max") else known != 0
     if counts[-1] or counts[0]:
@@ -140,7 +141,7 @@ def _computed(chunk: Chunk, x: Streamed, are_keys: Mapping[int, bool], band: _Ba
         shift, reach = band.back if are_keys[x.axes[0]] else -band.back, max(band.back, band.ahead) + 1
         return patterns.by_lag(chunk, x, [extents[axis] for axis in x.axes], shift, min(reach, LONGEST_LAG))
     if not isinstance(x, Crossed):
-        sequence = patterns.as_sequence(chunk, x) if isinstance(x, Pattern) else x
+        sequence = patterns.concrete(chunk, x)
         assert isinstance(sequence, Timed)
         return chunk.laid(sequence, *band.layout(are_keys[sequence.axis])).tensor
     tensors = [

@@ -13,7 +13,7 @@ from kseq.streaming import framing
 from kseq.streaming.graph.nodes import TracedOp, TracedValue
 from kseq.streaming.timing.sizing import Sizing, reshaped
 from kseq.streaming.timing.state import StateSlot, StreamState, Warmup
-from kseq.streaming.timing.values import ONE, Padding, Timed, Timeline, size_of
+from kseq.streaming.timing.values import ONE, PendingPad, Timed, Timeline, size_of
 
 # For each mode of padding, how far into the sequence the first of `n` added frames is taken from.
 MIRRORED = {"reflect": lambda n: n, "symmetric": lambda n: n - 1, "edge": lambda n: 0}
@@ -190,7 +190,7 @@ class Chunk:
 
     # Windows.
 
-    def windows(self, x: Padding, size: int, stride: int = 1) -> tuple[Timed, int]:
+    def windows(self, x: PendingPad, size: int, stride: int = 1) -> tuple[Timed, int]:
         """The padded frames that this chunk's windows cover, and the delay of the windows.
 
         The frames keep the numbers that they have in `x.source`.
@@ -228,11 +228,11 @@ class Chunk:
         images = start if mode == "edge" else 2 * start - (mode == "symmetric") - places
         return ops.take(x.tensor, ops.minimum(ops.maximum(places, images), count - 1), x.axis)
 
-    def done(self, x: Padding) -> Timed:
+    def done(self, x: PendingPad) -> Timed:
         """The padded sequence, for an operation that is no window."""
         return self.once(("padded", x), lambda: self._done(x))
 
-    def _done(self, x: Padding) -> Timed:
+    def _done(self, x: PendingPad) -> Timed:
         (y, delay), more = self.windows(x, 1), x.before + x.after
         sizes, line = y.sizes.copy(), y.line._replace(surplus=y.line.surplus + more)
         sizes[y.axis] += more

@@ -11,7 +11,7 @@ from kseq.streaming.graph.nodes import Axes, TracedOp, TracedValue
 from kseq.streaming.timing import running
 from kseq.streaming.timing.chunk import Chunk
 from kseq.streaming.timing.sizing import TIED_TO_LENGTH, reshaped
-from kseq.streaming.timing.values import Pattern, Streamed, Timed, Whole
+from kseq.streaming.timing.values import Pattern, PendingPad, Streamed, Timed, Whole
 
 LONGEST_LAG = 2**15
 LAGS = np.arange(-LONGEST_LAG, LONGEST_LAG + 1, dtype=float)
@@ -79,7 +79,7 @@ def _moved(array: np.ndarray, axes: Axes, rank: int) -> np.ndarray | None:
 
 
 def recognized(x: Whole, value: TracedValue) -> Pattern | None:
-    """The pattern that a constant of a model of one length holds, if it is a ramp or alike along diagonals."""
+    """The pattern in a constant of a model of one length: a ramp, or a matrix that is alike on diagonals."""
     if x.known is None:
         return None
     axes, array = (
@@ -109,7 +109,7 @@ def oriented(x: Pattern, targets: Sequence[int], axes: Sequence[int]) -> tuple[n
 def combined(node: TracedOp, operands: Sequence[Streamed], axes: tuple[int, ...]) -> Pattern | None:
     """The result, whose time axes are `axes`, if that is a pattern too."""
     if node.role == "positions":
-        axis, start = node.options["axis"], np.float64(node.options["start"])
+        axis, start = node.options["axis"], np.asarray(node.options["start"], float)
         ramp = Pattern(node.outputs[0], (axis,), start, node.options["step"])
         return Pattern(node.outputs[0], axes, *oriented(ramp, [axis], axes)) if axis in axes else None
     terms = []
@@ -149,8 +149,15 @@ def summed(node: TracedOp, x: Pattern) -> Pattern | None:
     )
 
 
-def as_sequence(chunk: Chunk, x: Pattern, delay: int = 0) -> Timed:
-    """A pattern of one time axis. One that drifts keeps a count of the frames."""
+def concrete(chunk: Chunk, x: Streamed, delay: int = 0) -> Streamed:
+    """A padding or a pattern of one time axis as frames, the pattern's no earlier than `delay`."""
+    if isinstance(x, Pattern) and len(x.axes) == 1:
+        return chunk.once(("pattern", x, delay), lambda: _as_sequence(chunk, x, delay))
+    return chunk.done(x) if isinstance(x, PendingPad) else x
+
+
+def _as_sequence(chunk: Chunk, x: Pattern, delay: int) -> Timed:
+    """One that drifts keeps a count of the frames."""
     (axis,), sizes = x.axes, x.value.sizes
     line = chunk.sizing.timeline_at(chunk.node, sizes[axis])
     delay, full = max(line.least_delay, delay, 0), functools.partial(ops.full, [1] * len(sizes))

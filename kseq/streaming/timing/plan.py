@@ -11,7 +11,7 @@ from keras import ops
 from kseq.base.blocks import Pace
 from kseq.base.ports import Port, name_outputs
 from kseq.base.trees import Tensor, with_tensors
-from kseq.streaming.errors import CannotStream, Failed
+from kseq.streaming.errors import CannotStream
 from kseq.streaming.graph import reading
 from kseq.streaming.graph.nodes import TracedOp, TracedValue
 from kseq.streaming.inputs import ModelInputs
@@ -63,7 +63,7 @@ class Chunked:
     def __call__(
         self, values: Mapping[str, Tensor], state: Mapping[str, Tensor], is_warm: bool = False
     ) -> tuple[Any, dict[str, Tensor]]:
-        """The model's outputs, in its own structure, and the next state. A stream that `is_warm` does less."""
+        """The model's outputs, in its own structure, and the next state. It does less if it `is_warm`."""
         _, outputs, after = self._advance(values, state, is_warm)
         return with_tensors(self.structure, [x and x.tensor for x in outputs]), after
 
@@ -103,7 +103,7 @@ class Chunked:
             if chunk.pads_by_length or self.only_length or any(x.is_behind for x in summaries):
                 assert summaries[0].summary
                 raise summaries[0].summary.refusal(
-                    f"describes a sequence of {self._lengths[0]} frames, and a stream comes in blocks of {self.block}",
+                    f"describes a sequence of {self._lengths[0]} frames, and a block has {self.block}",
                     f"Give the model's input a length that is a multiple of {self.block}, or None.",
                 )
             self.phase = 0
@@ -143,11 +143,7 @@ class Chunked:
         }
         weights = zip(self._graph.inputs[len(given) :], self._inputs.model.variables, strict=True)
         walk = Walk(chunk, given, dict(weights))
-        try:
-            walk.run(self._nodes)
-        except CannotStream:
-            if not isinstance(self._flaw, Failed):  # If it is, the node may be of no use to any output.
-                raise
+        walk.run(self._nodes)
         if self._flaw:
             raise self._flaw
         makers = {value: node for node in self._nodes for value in node.outputs}

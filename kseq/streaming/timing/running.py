@@ -18,7 +18,7 @@ def sweep(chunk: Chunk, node: TracedOp, *operands: Timed | Whole) -> list[Stream
     run, blank = node.options["sweep"], node.options["given"]
     if run is None or run.job.reverse:
         raise node.refusal(
-            "reads the sequence backwards (it is Bidirectional, or has `go_backwards`), so it needs the future",
+            "reads the sequence backwards (by Bidirectional or `go_backwards`), so it needs the future",
             "Use a forward layer, or give the model whole sequences.",
         )
     count = len(tensors_of(blank[:2]))  # The input and the mask
@@ -119,7 +119,7 @@ def _total(chunk: Chunk, x: Timed, name: str) -> Tensor:
 
 
 def _extreme(chunk: Chunk, x: Timed, kind: str) -> Tensor:
-    """The state so far is taken for one more frame, before the chunk's. The last one stands in for any gap."""
+    """The state is taken for one more frame, before the chunk's. The last one stands in for any gap."""
     slot, before = chunk.kept(x, kind, 1)
     frames = x.but(tensor=ops.concatenate([before, x.tensor], x.axis), extra=1)
     extreme = getattr(ops, kind)(chunk.filled(frames, _last(x.tensor, x.axis)), x.axis, keepdims=True)

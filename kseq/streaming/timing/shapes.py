@@ -7,8 +7,8 @@ from keras import ops
 
 from kseq.streaming.graph.nodes import TracedOp
 from kseq.streaming.timing.chunk import MIRRORED, Chunk, cut, trimmed
-from kseq.streaming.timing.sizing import TIED_TO_LENGTH, TooShort, reshaped
-from kseq.streaming.timing.values import ONE, Padding, Streamed, Timed, Whole, size_of
+from kseq.streaming.timing.sizing import TIED_TO_LENGTH, reshaped, too_short
+from kseq.streaming.timing.values import ONE, PendingPad, Streamed, Timed, Whole, size_of
 
 
 def reshape(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
@@ -16,7 +16,7 @@ def reshape(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     (result,), new = node.outputs, node.outputs[0].sizes
     before, width = x.sizes[: x.axis].prod(0) * x.line.outer, x.sizes[x.axis + 1 :].prod(0) * x.line.inner
     if not new.all():
-        raise TooShort
+        raise too_short(node)
     axis = next((a for a in range(len(new)) if (before % new[: a + 1].prod(0)).any()), len(new) - 1)
     outer, new_width = before // new[:axis].prod(0), new[axis + 1 :].prod(0)
     ratio, other = map(Fraction, width.tolist(), new_width.tolist())
@@ -39,7 +39,7 @@ def part(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     if first.step < 0:
         raise node.refusal("reads the sequence backwards, so it needs the future")
     if not (first and second):
-        raise TooShort
+        raise too_short(node)
     x = x.but(tensor=chunk.sliced(node, x.tensor, but_for=x.axis), sizes=result.sizes)
     starts, stops = np.array([first.start, second.start]), np.array([first.stop, second.stop])
     start, step, after = first.start, first.step, int(lengths[0]) - first.stop
@@ -56,7 +56,7 @@ def part(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     y = chunk.cropped(x, start, after)
     if step == 1:
         return [chunk.timed(result, y.tensor, x.axis, rate, y.delay).but(is_clean=y.is_clean or y.delay <= 0)]
-    y, delay = chunk.windows(Padding(y, 0, 0, node), 1, step)
+    y, delay = chunk.windows(PendingPad(y, 0, 0, node), 1, step)
     return [
         chunk.timed(result, y.tensor[(*[slice(None)] * x.axis, slice(None, None, step))], x.axis, rate, delay)
     ]
@@ -82,7 +82,7 @@ def pad(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
         tensor = ops.pad(x.tensor, widths, mode, value if mode == "constant" and value != 0 else None)
         x = x.but(tensor=tensor, sizes=sizes, is_clean=x.is_clean and (value == 0 or x.delay <= 0))
     chunk.sizing.timeline(node, node.outputs[0].sizes[x.axis], x.line.rate)
-    return [Padding(x, int(before), int(after), node, mode, value)]
+    return [PendingPad(x, int(before), int(after), node, mode, value)]
 
 
 def concatenate(chunk: Chunk, node: TracedOp, *operands: Timed | Whole) -> list[Streamed]:
@@ -97,11 +97,11 @@ def concatenate(chunk: Chunk, node: TracedOp, *operands: Timed | Whole) -> list[
     if len(ends) < len(operands) - place - 1 or any(np.ptp(size) for size in sizes[:place]):
         raise node.refusal(TIED_TO_LENGTH)
     starts = np.cumsum([0, *(size[0] for size in sizes)]).tolist()
-    y = chunk.done(Padding(body, starts[place], 0, node))
+    y = chunk.done(PendingPad(body, starts[place], 0, node))
     heads = {}
     for x, start in zip(operands[:place], starts, strict=False):
         if isinstance(x, Timed) and x.line.rate == y.line.rate:
-            heads[x] = chunk.done(Padding(x, start, 0, node))
+            heads[x] = chunk.done(PendingPad(x, start, 0, node))
         elif isinstance(x, Timed) or x.summary:
             raise node.refusal("puts before the sequence what comes later in it, so it needs the future")
     y = chunk.laid(y, max([y.delay, *(head.delay for head in heads.values())]))

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
 from keras import ops
 
 from kseq.base.trees import Tensor
+from kseq.streaming.errors import Failed
 from kseq.streaming.graph.nodes import TracedOp
 from kseq.streaming.timing.values import ONE, Size, Timeline, size_of
 
@@ -19,8 +20,10 @@ class NeedsMultiple(Exception):
     """The lengths of the traces must differ by a multiple of this, so that strides treat both alike."""
 
 
-class TooShort(Exception):
-    """Nothing is left of a traced sequence."""
+def too_short(node: TracedOp) -> Failed:
+    failure = Failed(*node.refusal("leaves no frames of the sequence").args)
+    failure.progress = node.index
+    return failure
 
 
 class Sizing:
@@ -61,7 +64,7 @@ class Sizing:
         self.require(rate)
         frames = [Fraction(int(n), a * b) for n, a, b in zip(size, outer, inner, strict=True)]
         if not all(frames):
-            raise TooShort
+            raise too_short(node)
         first, second = (count - length * rate for count, length in zip(frames, self.lengths, strict=True))
         if first != second:
             raise node.refusal(TIED_TO_LENGTH)
@@ -85,7 +88,7 @@ class Sizing:
             return line
         raise node.refusal(TIED_TO_LENGTH)
 
-    def note(self, tensor: Tensor, sizes: Sequence[Any], time_axes: Sequence[int]) -> None:
+    def note(self, tensor: Tensor, sizes: Iterable[Any], time_axes: Sequence[int]) -> None:
         """Remembers where the sizes that are free, such as the batch's, can be read."""
         for axis, (first, second) in enumerate(map(size_of, sizes)):
             if first != second and first and axis not in time_axes:

@@ -83,7 +83,7 @@ class StreamState:
 class Warmup:
     """Tells the frames of a sequence from those before its start.
 
-    For each rate, a state has a 1 for each of the last frames that came. A count would not stay exact in int8.
+    For each rate, a state has a 1 for each of the last frames that came. A count would drift in int8.
 
     Attributes:
         widths: How many frames back each rate is asked about. The first run finds out.

@@ -102,7 +102,7 @@ class Timed:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Padding:
+class PendingPad:
     """Padding along time that is not done yet: the window that reads it says how much history to keep."""
 
     source: Timed
@@ -150,4 +150,4 @@ class Crossed:
     needed: np.ndarray
 
 
-Streamed = Whole | Timed | Padding | Pattern | Crossed
+Streamed = Whole | Timed | PendingPad | Pattern | Crossed

@@ -10,12 +10,12 @@ from kseq.streaming import framing
 from kseq.streaming.graph.marking import Span
 from kseq.streaming.graph.nodes import TracedOp
 from kseq.streaming.timing.chunk import Chunk, cut, trimmed
-from kseq.streaming.timing.values import Padding, Streamed, Timed, Whole
+from kseq.streaming.timing.values import PendingPad, Streamed, Timed, Whole
 
 MIXES_ALL = "mixes all frames, so it needs the future"
 
 
-def window(chunk: Chunk, node: TracedOp, x: Timed | Padding, *weights: Whole) -> list[Streamed]:
+def window(chunk: Chunk, node: TracedOp, x: Timed | PendingPad, *weights: Whole) -> list[Streamed]:
     span, widths = _along_time(chunk, node, x)
     frames, delay = chunk.windows(_padded(chunk, node, x, widths.pop(x.axes[0])), *span)
     others = [widths.get(axis, (0, 0)) for axis in range(len(frames.sizes))]
@@ -27,13 +27,13 @@ def window(chunk: Chunk, node: TracedOp, x: Timed | Padding, *weights: Whole) ->
     ]
 
 
-def pooling(chunk: Chunk, node: TracedOp, x: Timed | Padding) -> list[Streamed]:
-    """Keras's padding counts for nothing, in a maximum and in a mean alike. Each axis can be pooled in turn."""
+def pooling(chunk: Chunk, node: TracedOp, x: Timed | PendingPad) -> list[Streamed]:
+    """Keras's padding counts for nothing, in a maximum or a mean. Each axis can be pooled in turn."""
     span, widths = _along_time(chunk, node, x)
     (axis,), pool, spans = x.axes, node.options["pool"], node.options["spans"]
     before, after = widths.pop(axis)
     if before or after:
-        x = chunk.done(x) if isinstance(x, Padding) else x
+        x = chunk.done(x) if isinstance(x, PendingPad) else x
     padded = _padded(chunk, node, x, (before, after), "lowest" if node.role == "max_pool" else "constant")
     frames, delay = chunk.windows(padded, *span)
     if any(map(any, widths.values())):
@@ -54,9 +54,11 @@ def _shares(chunk: Chunk, frames: Timed, after: int, span: Span, pool: Any) -> T
     return ops.maximum(pool(inside, {frames.axis: span}, "valid"), 1 / span.size)
 
 
-def _along_time(chunk: Chunk, node: TracedOp, x: Timed | Padding) -> tuple[Span, dict[int, tuple[int, int]]]:
+def _along_time(
+    chunk: Chunk, node: TracedOp, x: Timed | PendingPad
+) -> tuple[Span, dict[int, tuple[int, int]]]:
     """The window on the time axis, and what "same" adds to each axis."""
-    source, spans = x.source if isinstance(x, Padding) else x, node.options["spans"]
+    source, spans = x.source if isinstance(x, PendingPad) else x, node.options["spans"]
     if source.axis not in spans:
         raise node.refusal(MIXES_ALL)
     span, is_same = spans[source.axis], node.options["padding"] == "same"
@@ -73,11 +75,11 @@ def _along_time(chunk: Chunk, node: TracedOp, x: Timed | Padding) -> tuple[Span,
 
 
 def _padded(
-    chunk: Chunk, node: TracedOp, x: Timed | Padding, widths: tuple[int, int], mode: str = "constant"
-) -> Padding:
-    if isinstance(x, Padding) and not any(widths):
+    chunk: Chunk, node: TracedOp, x: Timed | PendingPad, widths: tuple[int, int], mode: str = "constant"
+) -> PendingPad:
+    if isinstance(x, PendingPad) and not any(widths):
         return x
-    return Padding(chunk.done(x) if isinstance(x, Padding) else x, *widths, node, mode)
+    return PendingPad(chunk.done(x) if isinstance(x, PendingPad) else x, *widths, node, mode)
 
 
 def spread(chunk: Chunk, node: TracedOp, x: Timed, *weights: Whole) -> list[Streamed]:
@@ -113,6 +115,6 @@ def resize(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     if not (factor := node.options["spans"][0].get(x.axis)):
         raise node.refusal("stretches time by a factor that is no whole number")
     margin = int(node.options["interpolates"])
-    frames, delay = chunk.windows(Padding(x, margin, margin, node, "edge"), 1 + 2 * margin)
+    frames, delay = chunk.windows(PendingPad(x, margin, margin, node, "edge"), 1 + 2 * margin)
     tensor = cut(node.apply(frames.tensor)[0], x.axis, margin * factor, margin * factor)
     return [chunk.timed(node.outputs[0], tensor, x.axis, x.line.rate * factor, delay * factor)]
