@@ -60,7 +60,7 @@ def overlap_add(frames: Tensor, stride: int) -> Tensor:
     spanned = -(-width // stride)
     if spanned == 1 or frames.shape[1] == 1:
         frames = padded(frames, 0, max(stride - width, 0))
-        return ops.reshape(frames, [batch, count * frames.shape[2]])
+        return ops.reshape(frames, [batch, count * frames.shape[2] if isinstance(count, int) else -1])
     pieces = ops.reshape(padded(frames, 0, spanned * stride - width), [batch, count, spanned, stride])
     lines = ops.reshape(ops.transpose(pieces, [0, 2, 1, 3]), [batch, spanned, count * stride])
     # Read back in lines that are one stride shorter, each starts one stride later than the one above.
@@ -115,7 +115,9 @@ def _joined(frames: Tensor, window: Tensor | None, stride: int) -> Tensor:
 
 def _joined_as_on_jax(frames: Tensor, window: Tensor | None, stride: int) -> Tensor:
     """Each sample is divided by the weight of the frames that reach it, which is less at the ends."""
-    _, count, width = ops.shape(frames)
+    width = frames.shape[2]
     gain, window = (width / stride, ops.ones(width, frames.dtype)) if window is None else (1, window)
-    weights = overlap_add(ops.tile(ops.reshape(window * window, [1, 1, width]), [1, count, 1]), stride)
+    # A 1 for each frame. Made from the frames, it has a time axis even where the length is fixed.
+    ones = ops.cast(ops.logical_or(frames[:1, :, :1] > 0, True), frames.dtype)
+    weights = overlap_add(ones * (window * window), stride)
     return overlap_add(frames * (window * gain), stride) / ops.where(weights > 1e-10, weights, 1.0)

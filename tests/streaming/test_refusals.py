@@ -44,7 +44,7 @@ REFUSED = {
         "random at inference",
     ),
     "an unknown operation": (
-        lambda: culprit(lambda x: ops.eigh(x[..., None] * x[:, :, None])[0]),
+        lambda: culprit(lambda x: ops.real(ops.eig(x[..., None] * x[:, :, None])[0])),
         "not know",
     ),
     "time last": (lambda: layers.Permute((2, 1), name="culprit"), "time is not axis 1"),

@@ -11,6 +11,7 @@ from kseq.base.trees import Tensor
 from kseq.private.jax import ClosedJaxpr, Jaxpr, Literal, current_trace, opaque
 from kseq.streaming.graph import nodes
 from kseq.streaming.graph.nodes import (
+    MOST_UNROLLED,
     Axes,
     Recording,
     TracedOp,
@@ -37,6 +38,8 @@ _ON_EACH_ENTRY = {
 }
 _UNCHANGED = "copy", "stop_gradient", "device_put", "name", "sharding_constraint", "optimization_barrier"
 _CALLS = "jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat", "remat2"
+_WHOLE_FUNCTIONS = {"floor_divide": "floor_divide", "remainder": "mod"}  # Their parts would hide a pattern.
+_ON_MATRICES = "cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"
 _REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_or": "max", "reduce_min": "min"}
 _REDUCTIONS |= {"reduce_and": "min", "reduce_prod": "", "argmax": "", "argmin": ""}
 
@@ -88,6 +91,14 @@ def _results(recording: Recording, equation: Any, given: list[TracedValue]) -> S
     inner = [value for value in jax.tree.leaves(params) if isinstance(value, ClosedJaxpr | Jaxpr)]
     if name in _UNCHANGED:
         return given
+    if name in _CALLS and params.get("name") in _WHOLE_FUNCTIONS:
+        return _whole_function(recording, _WHOLE_FUNCTIONS[params["name"]], given, outputs[0])
+    if name == "scan" and params["length"] <= MOST_UNROLLED and len(outputs) == params["num_carry"]:
+        fixed, carried = given[: params["num_consts"]], given[params["num_consts"] :]
+        if len(carried) == len(outputs):  # It only repeats, as `fori_loop` does.
+            for _ in range(params["length"]):
+                carried = _read(recording, inner[0], fixed + carried)
+            return carried
     if name in _CALLS:
         return _read(recording, inner[0], given)
     are_numbers = all(x.constant is not None and not x.shape for x in given)
@@ -116,6 +127,16 @@ def _results(recording: Recording, equation: Any, given: list[TracedValue]) -> S
     if "refusal" in node.options:
         node.settings = None
     return recording.add(node)
+
+
+def _whole_function(
+    recording: Recording, name: str, given: Sequence[TracedValue], result: TracedValue
+) -> Sequence[TracedValue]:
+    def apply(*tensors: Tensor) -> list[Tensor]:
+        return [getattr(jax.numpy, name)(*(jax.numpy.asarray(x, result.dtype) for x in tensors))]
+
+    inputs = list(map(recording.operand, given))
+    return recording.add(TracedOp(name, name, inputs, [result], alike(inputs, len(result.shape)), apply))
 
 
 def _resized(
@@ -159,6 +180,13 @@ def _describe(node: TracedOp, params: Any, apply: Callable[..., Sequence[Tensor]
             axes = alike(inputs, len(node.outputs[0].shape))
         case _ if name in _REDUCTIONS:
             node.role, axes = _REDUCTIONS[name], [along(rank, params["axes"], stays=False)]
+        case _ if name in _ON_MATRICES:
+            axes = nodes.last_axes(inputs, [2] * len(inputs))
+        case _ if name.startswith("scatter"):
+            axes = _axes_of_scatter(inputs, params["dimension_numbers"])
+            node.settings = repr({key: value for key, value in params.items() if "update" not in key})
+        case "dynamic_update_slice":
+            axes = nodes.overwritten(inputs[0], inputs[1], inputs[2:])
         case "transpose":
             node.role, axes = name, [tuple(np.argsort(params["permutation"]).tolist())]
         case "concatenate" | "sort":
@@ -205,6 +233,19 @@ def _describe(node: TracedOp, params: Any, apply: Callable[..., Sequence[Tensor]
             free = [letter for side in (0, 1) for letter in terms[side] if letter not in terms[1 - side]]
             node.role, axes = "dot", nodes.by_letters(terms, [*(terms[0][axis] for axis in shared[0]), *free])
     node.axes = axes
+
+
+def _axes_of_scatter(inputs: Sequence[TracedValue], numbers: Any) -> list[Axes]:
+    x, indices, update = inputs
+    gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = zip(numbers.update_window_dims, (a for a in range(len(x.shape)) if a not in gone), strict=True)
+    kept = {own: axis for own, axis in windows if update.shape[own] == x.shape[axis]}
+    worked = [axis for axis in range(len(x.shape)) if axis not in kept.values()]
+    return [
+        along(len(x.shape), worked),
+        unrelated(indices),
+        tuple(kept.get(a, -50 - a) for a in range(len(update.shape))),
+    ]
 
 
 def _describe_gather(node: TracedOp, params: Any, apply: Callable[..., Sequence[Tensor]]) -> None:

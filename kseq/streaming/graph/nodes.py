@@ -19,6 +19,8 @@ from kseq.streaming.errors import CannotStream
 # negative number marks an axis that the operation works along. Axes that it joins share their number.
 Axes = tuple[int, ...]
 
+MOST_UNROLLED = 64  # Turns of a loop that are read one by one
+
 
 class LayerName(NamedTuple):
     """The layer in which an operation stands."""
@@ -142,6 +144,17 @@ def along(rank: int, worked: Iterable[int], stays: bool = True) -> Axes:
         -1 - worked.index(axis) if axis in worked else axis - (0 if stays else sum(w < axis for w in worked))
         for axis in range(rank)
     )
+
+
+def last_axes(inputs: Sequence[TracedValue], counts: Sequence[int]) -> list[Axes]:
+    """For an operation on the last so many axes of each of its first inputs."""
+    return [along(len(x.shape), range(-count, 0)) for x, count in zip(inputs, counts, strict=False)]
+
+
+def overwritten(x: TracedValue, update: TracedValue, starts: Iterable[TracedValue]) -> list[Axes]:
+    """For an operation that writes a block into `x`."""
+    axes = along(len(x.shape), np.flatnonzero(np.not_equal(x.shape, update.shape)).tolist())
+    return [axes, axes, *map(unrelated, starts)]
 
 
 def unrelated(x: Any) -> Axes:

@@ -15,6 +15,7 @@ from kseq.base.trees import Tensor
 from kseq.private.tensorflow import parts_of_operation, run_eagerly
 from kseq.streaming.graph import nodes
 from kseq.streaming.graph.nodes import (
+    MOST_UNROLLED,
     Axes,
     Recording,
     TracedOp,
@@ -44,22 +45,24 @@ _ROLES = {
 }
 _ON_EACH_ENTRY = {
     *_ROLES,
-    *"""Acos Acosh AddN Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0e BesselI1e BitwiseAnd
-    BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma Div Elu Erf
-    Erfc Erfinv Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
-    Imag Invert IsFinite IsInf IsNan LeakyRelu LeftShift Lgamma Log Log1p Mod Pow Real Reciprocal Relu
-    Relu6 RightShift Rint Round Rsqrt Selu Sigmoid Sin Sinh Softplus Softsign Sqrt SquaredDifference Tan
-    Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy""".split(),  # noqa: SIM905
+    *"""Acos Acosh AddN Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0e BesselI1e Bitcast
+    BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma
+    Div Elu Erf Erfc Erfinv Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars
+    FakeQuantWithMinMaxVarsPerChannel Imag Invert IsFinite IsInf IsNan LeakyRelu LeftShift Lgamma Log
+    Log1p Mod Pow Real Reciprocal Relu Relu6 RightShift Rint Round Rsqrt Selu Sigmoid Sin Sinh Softplus
+    Softsign Sqrt SquaredDifference Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy""".split(),  # noqa: SIM905
 }
 _UNCHANGED = "Identity IdentityN StopGradient PreventGradient EnsureShape Snapshot CheckNumerics".split()  # noqa: SIM905
 _REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "max", "Any": "max", "Min": "min", "All": "min"}
 _REDUCTIONS |= dict.fromkeys(["Prod", "ArgMax", "ArgMin", "EuclideanNorm"], "")
-# How many of the last axes of its first input each works along.
-_ON_LAST_AXES = {
-    **dict.fromkeys(["LogSoftmax", "TopKV2", "LRN", "FFT", "IFFT", "RFFT", "IRFFT"], 1),
-    **dict.fromkeys(["FFT2D", "IFFT2D", "MatrixInverse", "MatrixDeterminant", "Cholesky"], 2),
-    **dict.fromkeys(["ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic"], 3),
-    **dict.fromkeys(["DepthToSpace", "SpaceToDepth", "MaxPool", "AvgPool"], 3),
+# How many of the last axes of each operand it works along.
+_ON_LAST_AXES: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(["LogSoftmax", "TopKV2", "LRN", "FFT", "IFFT", "RFFT", "IRFFT", "MatrixDiagV3"], (1,)),
+    **dict.fromkeys(["FFT2D", "IFFT2D", "MatrixInverse", "MatrixDeterminant", "MatrixDiagPartV3"], (2,)),
+    **dict.fromkeys(["Cholesky", "LogMatrixDeterminant", "Qr", "SelfAdjointEigV2", "Svd"], (2,)),
+    **dict.fromkeys(["ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic"], (3,)),
+    **dict.fromkeys(["DepthToSpace", "SpaceToDepth", "MaxPool", "AvgPool"], (3,)),
+    **{"Cross": (1, 1), "MatrixSolve": (2, 2), "MatrixTriangularSolve": (2, 2), "MatrixSetDiagV3": (2, 1)},
 }
 _SOURCES = "Range", "Fill", "BroadcastTo", "Tile"
 _RANDOM = re.compile("Random|TruncatedNormal|Multinomial|Rng")
@@ -135,6 +138,8 @@ class _Reader:
             (graph,) = parts_of_operation(op)["f"]
             return _Reader(self._recording, {}).read(graph, [self.values[x.ref()] for x in op.inputs])
         given = [self.values[x.ref()] for x in op.inputs]
+        if op.type.endswith("While") and (results := self._unrolled(op, given)):
+            return results
         if not all(x.shape.is_fully_defined() for x in op.outputs) and not self._shapes_follow(op):
             return self._unknown(op, "gives a result whose size depends on the values")
         if op.type in ("Shape", "Size", "Rank"):
@@ -150,6 +155,16 @@ class _Reader:
             return self._known(op) or self._node(op, None)
         except _NotConstant:
             return self._node(op, None)
+
+    def _unrolled(self, op: Any, carried: Sequence[TracedValue]) -> Sequence[TracedValue] | None:
+        """A short loop whose count is a constant."""
+        (condition,), (body,) = (parts_of_operation(op)[part] for part in ("cond", "body"))
+        for _ in range(MOST_UNROLLED + 1):
+            (goes_on,) = _Reader(self._recording, {}).read(condition, carried)
+            if goes_on.constant is None or not goes_on.constant:
+                return None if goes_on.constant is None else carried
+            carried = _Reader(self._recording, {}).read(body, carried)
+        return None
 
     def _shapes_follow(self, op: Any) -> bool:
         """TensorFlow loses a shape that is computed by arithmetic, and all those that follow from it."""
@@ -224,7 +239,7 @@ class _Reader:
             axes = along(len(inputs[0].shape), worked, stays=len(inputs[0].shape) == len(result.shape))
             return self._node(op, [axes], _REDUCTIONS[op.type])
         if op.type in _ON_LAST_AXES:
-            return self._node(op, [along(len(inputs[0].shape), range(-_ON_LAST_AXES[op.type], 0))])
+            return self._node(op, nodes.last_axes(inputs, _ON_LAST_AXES[op.type]))
         return (
             self._resized(op, result)
             or self._rearranged(op, inputs, result)
@@ -327,6 +342,8 @@ class _Reader:
                 role = "flip" if op.get_attr("reverse") else "cumsum"
                 axes = along(rank, [self._setting(op.inputs[1])])
                 return self._node(op, [axes], role, exclusive=op.get_attr("exclusive"))
+            case "XlaDynamicUpdateSlice":
+                return self._node(op, nodes.overwritten(inputs[0], inputs[1], inputs[2:]))
             case "Softmax":
                 return self._node(op, [along(rank, [-1])], "softmax")
             case "Pad" | "PadV2" | "MirrorPad":
@@ -387,7 +404,7 @@ def _can_evaluate(op: Any) -> bool:
 def _is_sizes(value: TracedValue) -> bool:
     return (
         value.constant is not None
-        and "int" in value.dtype
+        and ("int" in value.dtype or value.dtype == "bool")
         and len(value.shape) < 2
         and math.prod(value.shape) <= _MOST_SIZES
     )

@@ -1,5 +1,6 @@
 """Tensors with two time axes. One that is masked outside a band of lags streams, with its keys as history."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,22 +11,23 @@ from kseq.base.trees import Tensor
 from kseq.streaming.graph.nodes import Axes, TracedOp
 from kseq.streaming.timing import patterns
 from kseq.streaming.timing.chunk import Chunk
-from kseq.streaming.timing.patterns import LAGS, LONGEST_LAG, turned
-from kseq.streaming.timing.values import Crossed, Pattern, Streamed, Timed, Timeline, Whole
+from kseq.streaming.timing.patterns import oriented
+from kseq.streaming.timing.tables import LAGS, LONGEST_LAG, UNKNOWN, LagTable, with_one_period
+from kseq.streaming.timing.values import Crossed, Doubt, Pattern, Streamed, Timed, Timeline, Whole
 
 RELATES_ALL = "relates every frame to every other, and kseq has no rule for that"
 _MASKED = -1e4  # A score so low that its exponential is 0
-_UNKNOWN = np.asarray(np.nan)
-_REMEDY = "Bound it with `sliding_window`, or with a mask made from `keras.ops.arange`."
+_REMEDY = "Bound it with `sliding_window`, or with a mask of differences or quotients of `keras.ops.arange`."
 
 
 class _Band(NamedTuple):
-    """The queries trail by `delay`, and each reads keys so many frames `back` and `ahead`."""
+    """A chunk's queries trail by `delay`. Their keys lie up to so many frames `back` and `ahead` of them."""
 
     line: Timeline
     delay: int
     back: int
     ahead: int
+    reach: int  # More than any one query's
 
     def layout(self, is_key: bool) -> tuple[int, int]:
         """The delay and the extra frames."""
@@ -34,21 +36,47 @@ class _Band(NamedTuple):
 
 def crossed(node: TracedOp, operands: Sequence[Streamed], axes: tuple[int, ...]) -> Crossed:
     """The result of an operation that leaves both time axes to themselves."""
-    tables, needed = [], np.asarray(False)
-    for x, mapping in zip(operands, _mappings(node), strict=True):
-        targets = [mapping[axis] for axis in x.axes]
-        tables.append(_known(x, targets, axes))
-        if isinstance(x, Crossed):
-            needed = needed | (x.needed if targets[0] == axes[0] else turned(x.needed))
-    return Crossed(node, tuple(operands), axes, _propagated(node, tables), needed)
+    if any(isinstance(x, Whole) and x.waits_for for x in operands):
+        raise node.refusal(RELATES_ALL)
+    firsts = [
+        mapping[x.axes[0]] if x.axes else 0 for x, mapping in zip(operands, _mappings(node), strict=True)
+    ]
+    known = [
+        t.values
+        for t in with_one_period([_known(*each, axes) for each in zip(operands, firsts, strict=True)])
+    ]
+    needed = with_one_period([_needed(*each, axes) for each in zip(operands, firsts, strict=True)])
+    is_low, is_open = [(t <= _MASKED).all() for t in known], [np.isnan(t).any() for t in known]
+    masks = any(is_low) and (is_open[0] if node.role == "where" else node.role == "multiply" and any(is_open))
+    zeroes = node.role == "where" and not known[2].any()  # As Keras's `Softmax` does, to the rows in doubt
+    return Crossed(
+        node,
+        tuple(operands),
+        axes,
+        LagTable(_propagated(node, known)),
+        LagTable(functools.reduce(np.maximum, (table.values for table in needed))),
+        masks or any(isinstance(x, Crossed) and x.masks_by_data for x in operands),
+        None if zeroes else _doubt(operands),
+    )
 
 
-def _known(x: Streamed, targets: Sequence[int], axes: Sequence[int]) -> np.ndarray:
+def _doubt(operands: Sequence[Streamed]) -> Doubt | None:
+    doubts = [x.doubt for x in operands if isinstance(x, Crossed | Timed) and x.doubt]
+    return max(doubts, key=lambda doubt: doubt.is_at_start, default=None)
+
+
+def _known(x: Streamed, first: int, axes: Sequence[int]) -> LagTable:
     if isinstance(x, Crossed):
-        return x.known if targets[0] == axes[0] else turned(x.known)
-    if isinstance(x, Pattern) and not x.drift:
-        return patterns.oriented(x, targets, axes)[0]
-    return np.asarray(x.number) if isinstance(x, Whole) and x.number is not None else _UNKNOWN
+        return oriented(x.known, first, axes)
+    if isinstance(x, Pattern) and not x.table.step:
+        return oriented(x.table, first, axes)
+    return LagTable.of(x.number) if isinstance(x, Whole) and x.number is not None else UNKNOWN
+
+
+def _needed(x: Streamed, first: int, axes: Sequence[int]) -> LagTable:
+    if isinstance(x, Crossed):
+        return oriented(x.needed, first, axes)
+    return LagTable(np.zeros((x.table.period if isinstance(x, Pattern) and len(x.axes) > 1 else 1, 1)))
 
 
 def _propagated(node: TracedOp, tables: Sequence[np.ndarray]) -> np.ndarray:
@@ -58,7 +86,7 @@ def _propagated(node: TracedOp, tables: Sequence[np.ndarray]) -> np.ndarray:
     if node.role == "where":
         return np.where(np.isnan(tables[0]), np.nan, np.where(tables[0] != 0, tables[1], tables[2]))
     if (result := patterns.computed(node, tables)) is None:
-        return _UNKNOWN
+        return UNKNOWN.values
     first, last = tables[0], tables[-1]
     result = np.where(np.isnan(first) | np.isnan(last), np.nan, result)
     match node.role:
@@ -86,37 +114,54 @@ def over_keys(chunk: Chunk, node: TracedOp, operands: Sequence[Streamed]) -> lis
     labels = {m[axis] for x, m in zip(operands, node.axes, strict=True) for axis in x.axes}
     if node.role not in ("softmax", "max", "sum", "dot") or mapping[query] < 0 or len(labels) > 2:
         raise node.refusal(RELATES_ALL)
-    known = np.broadcast_to(_known(scores, scores.axes, (query, key)), LAGS.shape)
-    counts = ~(known <= _MASKED) if node.role in ("softmax", "max") else known != 0
-    if counts[-1] or counts[0]:
-        reason = "reads all later frames, so it needs the future"
-        past = "reads all earlier frames, so a step would cost more as the stream grows"
-        raise node.refusal(reason if counts[-1] else past, _REMEDY)
-    if isinstance(scores, Crossed):
-        counts = counts | (scores.needed if scores.axes[0] == query else turned(scores.needed))
-    if node.role == "softmax":
-        return [Crossed(node, (scores,), (query, key), np.where(known <= _MASKED, 0, np.nan), counts)]
-    back, ahead = -int(LAGS[counts].min(initial=0)), int(LAGS[counts].max(initial=0))
-    sizes = (scores.value if isinstance(scores, Pattern) else node.inputs[operands.index(scores)]).sizes
+    sizes = node.inputs[operands.index(scores)].sizes
     line, other = (chunk.sizing.timeline_at(node, sizes[axis]) for axis in (query, key))
     if line != other or line.is_folded:
-        raise node.refusal("relates two sequences of different lengths")
-    roles = [{axis: m[axis] < 0 for axis in x.axes} for x, m in zip(operands, node.axes, strict=True)]
-    leaves = [
-        leaf for x, are_keys in zip(operands, roles, strict=True) for leaf in _leaves(x, are_keys, set())
-    ]
-    earliest = max(line.least_delay, 0)
-    band = _Band(
-        line, max(earliest + ahead, *(x.delay + ahead * is_key for x, is_key in leaves), 0), back, ahead
+        raise node.refusal("relates two sequences of different lengths, and kseq has no rule for that")
+    known, needed = with_one_period(
+        [each(scores, scores.axes[0], (query, key)) for each in (_known, _needed)]
     )
-    tensors = []
-    for x, value, are_keys in zip(operands, node.inputs, roles, strict=True):
+    counts, doubt = _lags_that_count(node, known.full), _doubt(operands)
+    if node.role in ("softmax", "max"):
+        has_key = (counts & (-np.arange(len(counts))[:, None] <= LAGS)).any(1).all()
+        by_data = isinstance(scores, Crossed) and scores.masks_by_data
+        doubt = Doubt(node, not has_key) if by_data or not has_key else doubt
+    counts = counts | (needed.full > 0)
+    if node.role == "softmax":
+        shares = LagTable(np.where(known.values <= _MASKED, 0, np.nan))
+        return [Crossed(node, (scores,), (query, key), shares, LagTable(counts * 1.0), doubt=doubt)]
+    if node.role == "dot" and doubt and doubt.is_at_start:
+        reason = "leaves the first frames no key, so the model gives them the mean of all frames"
+        raise doubt.node.refusal(reason, "Let each frame attend to itself.")
+    roles = [{axis: m[axis] < 0 for axis in x.axes} for x, m in zip(operands, node.axes, strict=True)]
+    leaves = [leaf for each in zip(operands, roles, strict=True) for leaf in _leaves(*each, set())]
+    band, tensors = _band(chunk, line, counts, leaves), []
+    for x, are_keys in zip(operands, roles, strict=True):
         tensor = _evaluated(chunk, chunk.cleaned(x) if isinstance(x, Timed) else x, are_keys, band)
-        tensors.append(
-            _without_early_keys(chunk, tensor, value.sizes, key, band, known[0]) if x is scores else tensor
-        )
+        tensors.append(_without_early_keys(chunk, tensor, sizes, key, band, known) if x is scores else tensor)
     (result,) = chunk.again(node, tensors, {})
-    return [chunk.timed(node.outputs[0], result, mapping[query], line.rate, band.delay)]
+    return [chunk.timed(node.outputs[0], result, mapping[query], line.rate, band.delay).but(doubt=doubt)]
+
+
+def _lags_that_count(node: TracedOp, known: np.ndarray) -> np.ndarray:
+    counts = ~(known <= _MASKED) if node.role in ("softmax", "max") else known != 0
+    if counts[:, -1].any():
+        raise node.refusal(
+            "reads all later frames, as far as its mask shows, so it needs the future", _REMEDY
+        )
+    if counts[:, 0].any():
+        raise node.refusal("reads all earlier frames, so a step would cost more as the stream grows", _REMEDY)
+    return counts
+
+
+def _band(chunk: Chunk, line: Timeline, counts: np.ndarray, leaves: Sequence[tuple[Timed, bool]]) -> _Band:
+    """A chunk holds whole periods of the mask."""
+    period, (phases, places) = len(counts), np.nonzero(counts)
+    chunk.sizing.require(line.rate / period)
+    keys = phases + LAGS[places]  # Counted from the start of their query's period
+    back, ahead = -int(keys.min(initial=0)), int((keys - period + 1).max(initial=0))
+    delay = max([max(line.least_delay, 0) + ahead, *(x.delay + ahead * is_key for x, is_key in leaves)])
+    return _Band(line, delay + -delay % period, back, ahead, min(max(back, ahead) + period, LONGEST_LAG))
 
 
 def _leaves(x: Streamed, are_keys: Mapping[int, bool], seen: set[Any]) -> Iterator[tuple[Timed, bool]]:
@@ -138,8 +183,8 @@ def _evaluated(chunk: Chunk, x: Streamed, are_keys: Mapping[int, bool], band: _B
 def _computed(chunk: Chunk, x: Streamed, are_keys: Mapping[int, bool], band: _Band) -> Tensor:
     extents = {axis: chunk.frames(band.line, *band.layout(is_key)) for axis, is_key in are_keys.items()}
     if isinstance(x, Pattern) and len(x.axes) > 1:
-        shift, reach = band.back if are_keys[x.axes[0]] else -band.back, max(band.back, band.ahead) + 1
-        return patterns.by_lag(chunk, x, [extents[axis] for axis in x.axes], shift, min(reach, LONGEST_LAG))
+        in_turn = {axis: extents[axis] for axis in sorted(extents, key=are_keys.__getitem__)}
+        return patterns.by_lag(chunk, x, in_turn, band.back, band.reach)
     if not isinstance(x, Crossed):
         sequence = patterns.concrete(chunk, x)
         assert isinstance(sequence, Timed)
@@ -152,15 +197,15 @@ def _computed(chunk: Chunk, x: Streamed, are_keys: Mapping[int, bool], band: _Ba
         if not are_keys[x.axes[1]]:
             raise x.node.refusal("normalizes over one time axis, and the other is then summed")
         (scores,) = x.operands
-        lowest = _known(scores, scores.axes, x.axes)[0]
-        tensors = [_without_early_keys(chunk, tensors[0], x.node.inputs[0].sizes, x.axes[1], band, lowest)]
+        known = _known(scores, scores.axes[0], x.axes)
+        tensors = [_without_early_keys(chunk, tensors[0], x.node.inputs[0].sizes, x.axes[1], band, known)]
     with x.node.scope():
         return chunk.again(x.node, tensors, extents)[0]
 
 
 def _without_early_keys(
-    chunk: Chunk, scores: Tensor, sizes: np.ndarray, axis: int, band: _Band, value: float
+    chunk: Chunk, scores: Tensor, sizes: np.ndarray, axis: int, band: _Band, known: LagTable
 ) -> Tensor:
     """Keys from before the start of the sequence are masked like those outside the band."""
     keys = Timed(scores, sizes, axis, band.line, *band.layout(True))
-    return chunk.filled(keys, ops.convert_to_tensor(float(value), scores.dtype))
+    return chunk.filled(keys, ops.convert_to_tensor(float(known.values[0, 0]), scores.dtype))

@@ -13,7 +13,7 @@ from kseq.streaming import framing
 from kseq.streaming.graph.nodes import TracedOp, TracedValue
 from kseq.streaming.timing.sizing import Sizing, reshaped
 from kseq.streaming.timing.state import StateSlot, StreamState, Warmup
-from kseq.streaming.timing.values import ONE, PendingPad, Timed, Timeline, size_of
+from kseq.streaming.timing.values import ONE, PendingPad, Timed, Timeline, Whole, size_of
 
 # For each mode of padding, how far into the sequence the first of `n` added frames is taken from.
 MIRRORED = {"reflect": lambda n: n, "symmetric": lambda n: n - 1, "edge": lambda n: 0}
@@ -25,7 +25,6 @@ class Chunk:
     Attributes:
         node: The operation under way, after which states are named.
         lead: The input frames before every tensor has a frame.
-        pads_by_length: Whether a padding depends on the length's remainder by a stride.
         suits_windows: Whether all frames are pooled, or a recurrent layer decodes a summary of them.
     """
 
@@ -33,7 +32,7 @@ class Chunk:
 
     def __init__(self, sizing: Sizing, state: StreamState, warmup: Warmup, is_last: bool = False) -> None:
         self.sizing, self.state, self.is_last, self._warmup = sizing, state, is_last, warmup
-        self.lead, self.pads_by_length, self.suits_windows = 0, False, False
+        self.lead, self.suits_windows = 0, False
         self.recurrent_rates: list[Fraction] = []
         self._results: dict[Any, Any] = {}
 
@@ -140,9 +139,16 @@ class Chunk:
         """With each frame once, as a running state needs."""
         return self.laid(x, max(x.delay, 0), 0)
 
+    def after(self, x: Timed, operands: Sequence[Any]) -> Timed:
+        """Late enough for the first frames that any of the `operands` is made of."""
+        least = max(
+            (each.least_delay(x.line.rate) for each in operands if isinstance(each, Whole)), default=x.delay
+        )
+        return self.laid(x, int(least)) if least > x.delay else x
+
     def aligned(self, operands: Sequence[Timed]) -> list[Timed]:
         """Where branches meet, the earlier ones wait."""
-        if len({(x.line, x.limit) for x in operands}) > 1:
+        if len({x.line for x in operands}) > 1:
             raise self.node.refusal("joins frames from different places in the sequence")
         delays = [x.delay for x in operands if not x.is_steady] or [operands[0].delay]
         return [self.laid(x, max(delays)) for x in operands]
@@ -176,6 +182,13 @@ class Chunk:
         copies = int(x.sizes[0, 0]) // self.state.batches[0]
         flags = ops.repeat(flags, copies, 0) if copies > 1 else flags
         return flags if len(sizes) == 2 else reshaped(flags, [ops.shape(flags)[0], *sizes[1:]])
+
+    def start_in(self, x: Timed) -> Any:
+        """Where in this chunk the sequence starts: 0 if it did so earlier, or is yet to."""
+        if (valid := self.valid(x)) is None:
+            return 0
+        flags = ops.cast(ops.reshape(valid[:1], (1, -1)), "float32")
+        return ops.cast(ops.argmax(flags, 1), "int32")
 
     def filled(self, x: Timed, value: Any, first: int = 0) -> Tensor:
         """With `value` in the frames before the `first`."""
@@ -219,11 +232,9 @@ class Chunk:
         return y.but(tensor=tensor), delay
 
     def _mirrored(self, x: Timed, mode: str) -> Tensor:
-        valid, count = self.valid(x), self.frames(x.line, x.delay, x.extra)
-        if valid is None:
+        if self.valid(x) is None:
             return x.tensor
-        flags = ops.cast(ops.reshape(valid[:1], (1, -1)), "float32")
-        start = ops.cast(ops.argmax(flags, 1), "int32")  # Where the sequence starts in this chunk
+        start, count = self.start_in(x), self.frames(x.line, x.delay, x.extra)
         places = ops.arange(count, dtype="int32")
         images = start if mode == "edge" else 2 * start - (mode == "symmetric") - places
         return ops.take(x.tensor, ops.minimum(ops.maximum(places, images), count - 1), x.axis)

@@ -4,33 +4,41 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from keras import ops
 
 from kseq.base.trees import Tensor
 from kseq.streaming.graph.nodes import Axes, TracedOp, TracedValue
 from kseq.streaming.timing import patterns
 from kseq.streaming.timing.chunk import Chunk
+from kseq.streaming.timing.tables import LagTable
 from kseq.streaming.timing.values import Pattern, Streamed, Timed, Whole
 
 
 def on_each(chunk: Chunk, node: TracedOp, operands: Sequence[Any], axis: int) -> list[Timed]:
     """Each operand is `Timed` or `Whole`, and the results have time on `axis`."""
     sequences = [x for x in operands if isinstance(x, Timed)]
+    if not sequences and any(x.waits_for for x in operands):
+        raise node.refusal("repeats the first frames of the sequence, and kseq has no rule for that")
     if not sequences:
         frame = _positions(chunk, node, {axis: 1}) if node.role == "positions" else operands[0].tensor
         return [_steady(chunk, frame, node.outputs[0], axis)]
-    aligned = dict(zip(sequences, chunk.aligned(sequences), strict=True))
+    aligned = dict(zip(sequences, chunk.aligned([chunk.after(x, operands) for x in sequences]), strict=True))
     first, only_moves = aligned[sequences[0]], node.role in patterns.MOVES
-    if first.limit and (node.outputs[0].sizes[axis] != first.limit).any():
-        raise node.refusal("repeats the first frame of the sequence, and kseq has no rule for that")
     extents = {axis: chunk.extent(first.line, first.delay, first.extra)} if only_moves else {}
     tensors = chunk.again(node, [aligned.get(x, x).tensor for x in operands], extents)
     is_clean = first.delay <= 0 or (first.is_clean and only_moves)
+    doubt = None if _applies_a_mask(node, operands) else next((x.doubt for x in sequences if x.doubt), None)
     return [
-        first.but(tensor=tensor, sizes=value.sizes, axis=axis, is_clean=is_clean)
+        first.but(tensor=tensor, sizes=value.sizes, axis=axis, is_clean=is_clean, doubt=doubt)
         for value, tensor in zip(node.outputs, tensors, strict=True)
     ]
+
+
+def _applies_a_mask(node: TracedOp, operands: Sequence[Streamed]) -> bool:
+    return node.role in ("where", "multiply") and any(
+        isinstance(x, Timed) and not x.doubt and (value.dtype == "bool" or value.shape[-1] == 1)
+        for x, value in zip(operands, node.inputs, strict=True)
+    )
 
 
 def without_time(chunk: Chunk, node: TracedOp, operands: Sequence[Whole]) -> list[Whole]:
@@ -42,7 +50,8 @@ def without_time(chunk: Chunk, node: TracedOp, operands: Sequence[Whole]) -> lis
     summary = next((x.summary for x in operands if x.summary), None)
     chunk.suits_windows |= node.role == "sweep" and summary is not None
     repeats, is_behind = _repeats_along(node, operands), any(x.is_behind for x in operands)
-    return [Whole(tensor, known, repeats, summary, is_behind) for tensor in tensors]
+    waits_for = max((x.waits_for for x in operands), default=0)
+    return [Whole(tensor, known, repeats, summary, is_behind, waits_for) for tensor in tensors]
 
 
 def _repeats_along(node: TracedOp, operands: Sequence[Whole]) -> frozenset[int]:
@@ -67,8 +76,8 @@ def beside_time(chunk: Chunk, x: Streamed, value: TracedValue, mapping: Axes, ta
     if not (met := tuple(axis for axis in longer if mapping[axis] in targets)):
         return x
     if isinstance(x, Whole) and x.number is not None:
-        return Pattern(value, met, np.asarray(x.number))
-    if isinstance(x, Whole) and x.repeats_along.issuperset(met):
+        return Pattern(value, met, LagTable.of(x.number))
+    if isinstance(x, Whole) and x.repeats_along.issuperset(met) and not x.waits_for:
         frame = x.tensor[tuple(slice(1 if axis in met else None) for axis in range(len(mapping)))]
         return _steady(chunk, frame, value, *met) if len(met) == 1 else dataclasses.replace(x, tensor=frame)
     pattern = patterns.recognized(x, value) if isinstance(x, Whole) else None

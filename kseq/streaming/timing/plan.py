@@ -94,19 +94,14 @@ class Chunked:
         ]
         self.most_steps = int(max(chunk.recurrent_rates, default=0) * self.block)
         self.phase = self._lengths[0] % self.block
-        summaries = [x for x in outputs if isinstance(x, Whole) and x.summary]
-        if not (self.paces or summaries or self._is_probe):
-            raise CannotStream(
-                f"No output of {self._inputs.model.name!r} depends on the inputs {list(self.timed)}."
+        summary = next((x.summary for x in outputs if isinstance(x, Whole) and x.summary), None)
+        if not (self.paces or summary or self._is_probe):
+            raise CannotStream(f"No output of {self._inputs.model.name!r} depends on {list(self.timed)}.")
+        if self.phase and summary and not self._is_probe:
+            raise summary.refusal(
+                f"describes {self._lengths[0]} frames, and a stream takes whole blocks of {self.block}",
+                f"Give the model's input a length that is a multiple of {self.block}, or None.",
             )
-        if self.phase and summaries and not self._is_probe:
-            if chunk.pads_by_length or self.only_length or any(x.is_behind for x in summaries):
-                assert summaries[0].summary
-                raise summaries[0].summary.refusal(
-                    f"describes a sequence of {self._lengths[0]} frames, and a block has {self.block}",
-                    f"Give the model's input a length that is a multiple of {self.block}, or None.",
-                )
-            self.phase = 0
         return []
 
     @functools.cached_property
@@ -161,16 +156,18 @@ class Chunked:
 
     def _as_output(self, walk: Walk, maker: TracedOp, value: TracedValue) -> Timed | Whole | None:
         x = walk.result(value)
-        if isinstance(x, Whole) or (
-            isinstance(x, Timed) and x.axis == 1 and not (x.line.is_folded or x.limit)
+        if (isinstance(x, Whole) and not x.waits_for) or (
+            isinstance(x, Timed) and x.axis == 1 and not x.line.is_folded
         ):
             return x
         if self._is_probe:
             return None
+        if isinstance(x, Whole):
+            raise maker.refusal(
+                "gives what it makes of the first frames alone, and kseq has no rule for that"
+            )
         if not isinstance(x, Timed):
             raise maker.refusal("gives an output with two time axes", "Leave that output out.")
-        if x.limit:
-            raise maker.refusal("gives only the first frames of the sequence, and kseq has no rule for that")
         raise maker.refusal(
             "gives an output whose time is not axis 1 alone",
             "End the model with a `Permute` or a `Reshape`, to (batch, time, ...).",

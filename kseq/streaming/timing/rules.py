@@ -8,7 +8,7 @@ from kseq.streaming.graph.nodes import TracedOp
 from kseq.streaming.timing import attention, framewise, patterns, running, shapes, windows
 from kseq.streaming.timing.chunk import Chunk
 from kseq.streaming.timing.sizing import TIED_TO_LENGTH
-from kseq.streaming.timing.values import Pattern, PendingPad, Streamed, Timed, Whole
+from kseq.streaming.timing.values import Doubt, Pattern, PendingPad, Streamed, Timed, Whole
 
 # By the operation's role. Each takes the chunk, the operation and its operands.
 RULES: Mapping[str, Callable[..., list[Streamed]]] = {
@@ -39,16 +39,20 @@ def along_time(chunk: Chunk, node: TracedOp, operands: Sequence[Streamed]) -> Se
         return [pattern]
     if node.role != "concatenate":
         require_no_summary(node, operands)
-    operands = [_prepared(chunk, node, place, x) for place, x in enumerate(operands)]
+    is_waiting = any(isinstance(x, Whole) and x.waits_for for x in operands)
+    operands = [_prepared(chunk, node, *each, is_waiting) for each in enumerate(operands)]
     if any(len(x.axes) > 1 for x in operands):
         return attention.over_keys(chunk, node, operands)
-    operands = [chunk.laid(x, x.delay) if isinstance(x, Timed) else x for x in operands]
+    waited = [] if node.role == "concatenate" else operands
+    operands = [chunk.after(chunk.laid(x, x.delay), waited) if isinstance(x, Timed) else x for x in operands]
     sequences = [
         x.source if isinstance(x, PendingPad) else x for x in operands if isinstance(x, Timed | PendingPad)
     ]
     try:
         _require_a_rule(node, operands, sequences)
-        return RULES[node.role](chunk, node, *operands)
+        doubt = _doubt_after(node, sequences)
+        results = RULES[node.role](chunk, node, *operands)
+        return [x.but(doubt=doubt) if isinstance(x, Timed) else x for x in results]
     except CannotStream as refusal:
         earlier = sequences[0].flattened_by
         if not earlier or earlier.place == node.place or isinstance(refusal, Failed):
@@ -56,9 +60,9 @@ def along_time(chunk: Chunk, node: TracedOp, operands: Sequence[Streamed]) -> Se
         raise CannotStream(f"{refusal} The layer {earlier.place} laid the frames side by side.") from None
 
 
-def _prepared(chunk: Chunk, node: TracedOp, place: int, x: Streamed) -> Streamed:
+def _prepared(chunk: Chunk, node: TracedOp, place: int, x: Streamed, is_waiting: bool) -> Streamed:
     assert node.axes
-    if isinstance(x, PendingPad) and node.role in _READ_PADDING:
+    if isinstance(x, PendingPad) and node.role in _READ_PADDING and not is_waiting:
         return x
     if node.role == "sweep" and node.inputs[place].dtype == "bool":  # A mask may be made to a fixed length.
         x = framewise.beside_time(chunk, x, node.inputs[place], node.axes[place], {-1})
@@ -74,10 +78,21 @@ def _require_a_rule(node: TracedOp, operands: Sequence[Streamed], sequences: Seq
         raise node.refusal("reads all frames for each frame, so it needs the future")
     if node.role not in ("sweep", "concatenate") and (len(sequences) > 1 or not operands[0].axes):
         raise node.refusal(windows.MIXES_ALL)
-    if node.role != "concatenate" and any(x.limit for x in sequences):
-        raise node.refusal("takes only the first frames of the sequence, and kseq has no rule for that")
     if node.role != "reshape" and any(x.line.is_folded for x in sequences):
         raise node.refusal("works along an axis in which time is folded together with another")
+
+
+def _doubt_after(node: TracedOp, sequences: Sequence[Timed]) -> Doubt | None:
+    """Masked frames that a stream cannot know may be moved, but must not reach other frames."""
+    doubt = next((x.doubt for x in sequences if x.doubt), None)
+    if not doubt or (node.role == "sweep" and node.options["given"][1] is not None):
+        return None
+    if node.role in ("reshape", "slice", "pad", "concatenate"):
+        return doubt
+    raise doubt.node.refusal(
+        f"gives a masked frame the mean of all frames, and the layer {node.place} reads masked frames",
+        "Multiply the frames by their mask before that layer.",
+    )
 
 
 def require_no_summary(node: TracedOp, operands: Sequence[Streamed]) -> None:

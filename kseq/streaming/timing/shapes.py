@@ -1,12 +1,14 @@
 """Rules for what moves frames and computes nothing: reshapes, slices, padding and joining."""
 
+import dataclasses
+import math
 from fractions import Fraction
 
 import numpy as np
 from keras import ops
 
 from kseq.streaming.graph.nodes import TracedOp
-from kseq.streaming.timing.chunk import MIRRORED, Chunk, cut, trimmed
+from kseq.streaming.timing.chunk import MIRRORED, Chunk, cut
 from kseq.streaming.timing.sizing import TIED_TO_LENGTH, reshaped, too_short
 from kseq.streaming.timing.values import ONE, PendingPad, Streamed, Timed, Whole, size_of
 
@@ -17,6 +19,10 @@ def reshape(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     before, width = x.sizes[: x.axis].prod(0) * x.line.outer, x.sizes[x.axis + 1 :].prod(0) * x.line.inner
     if not new.all():
         raise too_short(node)
+    if chunk.sizing.is_fixed and x.sizes[x.axis, 0] == 1 < chunk.sizing.lengths[0]:
+        # A window that is pooled to one frame: a stream gives the latest window's.
+        chunk.suits_windows, latest = True, _latest(chunk, node, x, range(-1, 0))
+        return [dataclasses.replace(latest, tensor=chunk.again(node, [latest.tensor], {})[0])]
     axis = next((a for a in range(len(new)) if (before % new[: a + 1].prod(0)).any()), len(new) - 1)
     outer, new_width = before // new[:axis].prod(0), new[axis + 1 :].prod(0)
     ratio, other = map(Fraction, width.tolist(), new_width.tolist())
@@ -44,12 +50,13 @@ def part(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     starts, stops = np.array([first.start, second.start]), np.array([first.stop, second.stop])
     start, step, after = first.start, first.step, int(lengths[0]) - first.stop
     ends_with_it = not np.ptp(lengths - stops)
-    if ends_with_it and not np.ptp(lengths - starts) and (len(first) == 1 or not chunk.sizing.is_fixed):
+    is_last, is_first = ends_with_it and not np.ptp(lengths - starts), first == second
+    if chunk.sizing.is_fixed:  # One length does not show which end a slice counts from.
+        is_last, is_first = len(first) == 1 and not after, len(first) == 1 or first.stop < after
+    if is_last:
         return [_latest(chunk, node, x, range(start - int(lengths[0]), -after, step))]
-    if not np.ptp(starts) and not ends_with_it and first == second and step == 1:
-        y = chunk.laid(x.but(delay=x.delay + start, is_clean=False), x.delay + start)
-        chunk.needs(y.delay + len(first), y.line.rate)
-        return [y.but(limit=len(first))]
+    if is_first:
+        return [_earliest(chunk, x, first)]
     rate = chunk.sizing.require(x.line.rate / step)
     if np.ptp(starts) or not ends_with_it:
         raise node.refusal(TIED_TO_LENGTH)
@@ -72,7 +79,22 @@ def _latest(chunk: Chunk, node: TracedOp, x: Timed, places: range) -> Whole:
     return Whole(tensor, summary=node, is_behind=x.is_behind)
 
 
-def pad(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
+def _earliest(chunk: Chunk, x: Timed, places: range) -> Whole:
+    """A state takes these frames when the last of them comes, and keeps them."""
+    x, count = chunk.in_order(x), places[-1] + 1
+    window = chunk.laid(x, x.delay, count - 1)
+    found = chunk.start_in(window) + ops.convert_to_tensor(list(places), "int32")
+    frames = ops.take(window.tensor, ops.minimum(found, chunk.frames(x.line, x.delay, count - 1) - 1), x.axis)
+    slot, kept = chunk.kept(x, "first", len(places))
+    has_them = chunk.valid(x.but(extra=1), count - 1)
+    if has_them is not None:
+        kept = ops.where(has_them[(*[slice(None)] * x.axis, slice(1))], kept, frames)
+    chunk.state.write(slot, kept)
+    chunk.needs(x.delay + count, x.line.rate)
+    return Whole(kept, waits_for=math.ceil((x.delay + count) / x.line.rate))
+
+
+def pad(chunk: Chunk, node: TracedOp, x: Timed, *_: Whole) -> list[Streamed]:
     widths, mode, value = list(node.options["widths"]), node.options["mode"], node.options["value"]
     if mode != "constant" and mode not in MIRRORED:
         raise node.refusal(f"pads with {mode!r}, which reads the whole sequence")
@@ -87,37 +109,18 @@ def pad(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
 
 def concatenate(chunk: Chunk, node: TracedOp, *operands: Timed | Whole) -> list[Streamed]:
     """One sequence, with a few frames put before it or after it."""
-    bodies = [x for x in operands if isinstance(x, Timed) and x.limit is None]
-    body = bodies[0] if bodies else None
-    if len(bodies) != 1 or body is None or body.line.is_folded:
+    body, *others = (x for x in operands if isinstance(x, Timed))
+    if others:
         raise node.refusal("puts one sequence after another, so the second needs the end of the first")
-    place, axis = operands.index(body), body.axis
-    sizes = [value.sizes[axis] for value in node.inputs]
-    ends = [x for x in operands[place + 1 :] if isinstance(x, Whole)]
-    if len(ends) < len(operands) - place - 1 or any(np.ptp(size) for size in sizes[:place]):
-        raise node.refusal(TIED_TO_LENGTH)
-    starts = np.cumsum([0, *(size[0] for size in sizes)]).tolist()
-    y = chunk.done(PendingPad(body, starts[place], 0, node))
-    heads = {}
-    for x, start in zip(operands[:place], starts, strict=False):
-        if isinstance(x, Timed) and x.line.rate == y.line.rate:
-            heads[x] = chunk.done(PendingPad(x, start, 0, node))
-        elif isinstance(x, Timed) or x.summary:
-            raise node.refusal("puts before the sequence what comes later in it, so it needs the future")
-    y = chunk.laid(y, max([y.delay, *(head.delay for head in heads.values())]))
-    for x, start, stop in reversed(list(zip(operands[:place], starts, starts[1:], strict=False))):
-        if isinstance(x, Timed):
-            frames = chunk.laid(heads[x], y.delay).tensor
-            spare = int(heads[x].line.surplus - y.line.surplus) * chunk.is_last
-            y = y.but(tensor=chunk.filled(y, trimmed(frames, axis, 0, spare), stop))
-        elif x.number != 0 or stop < starts[place]:
-            for index in [stop - start - 1] if axis in x.repeats_along else reversed(range(stop - start)):
-                y = y.but(
-                    tensor=chunk.filled(
-                        y, cut(x.tensor, axis, index, stop - start - index - 1), start + index + 1
-                    )
-                )
-    tensor = (
-        ops.concatenate([y.tensor, *(x.tensor for x in ends)], axis) if chunk.is_last and ends else y.tensor
-    )
-    return [chunk.timed(node.outputs[0], tensor, axis, y.line.rate, y.delay)]
+    place, axis, wholes = operands.index(body), body.axis, [x for x in operands if isinstance(x, Whole)]
+    before, after = wholes[:place], wholes[place:]
+    if any(x.summary for x in before):
+        raise node.refusal("puts before the sequence what comes later in it, so it needs the future")
+    starts = np.cumsum([0, *(value.shape[axis] for value in node.inputs[:place])]).tolist()
+    y = chunk.after(chunk.done(PendingPad(body, starts[-1], 0, node)), before)
+    for x, start, stop in reversed(list(zip(before, starts, starts[1:], strict=False))):
+        if x.number != 0 or stop < starts[-1]:
+            for end in [stop] if axis in x.repeats_along else range(stop, start, -1):
+                y = y.but(tensor=chunk.filled(y, cut(x.tensor, axis, end - start - 1, stop - end), end))
+    tensors = [y.tensor, *(x.tensor for x in after if chunk.is_last)]
+    return [chunk.timed(node.outputs[0], ops.concatenate(tensors, axis), axis, y.line.rate, y.delay)]

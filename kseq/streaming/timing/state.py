@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
 from kseq.base.trees import Tensor
 from kseq.streaming.graph.nodes import TracedOp
 from kseq.streaming.timing.values import Size
+
+_HALF_WORD = 2**16
 
 
 class StateSlot(NamedTuple):
@@ -54,7 +57,10 @@ class StreamState:
                 "Give the model's input a fixed size on every axis but the batch and time.",
             )
         slot = StateSlot(self._unused(name), tuple(sizes[:, 0].tolist()), axis, owner.index)
-        flat = self._flat(slot.name, math.prod(slot.shape))
+        width = math.prod(slot.shape)
+        flat = self._flat(slot.name, 2 * width if _is_wide_integer(dtype) else width)
+        if _is_wide_integer(dtype):
+            flat = ops.cast(flat[:, :width], dtype) * _HALF_WORD + ops.cast(flat[:, width:], dtype)
         if axis is None:
             return slot, ops.cast(ops.reshape(flat[:1], slot.shape), dtype)
         rest = slot.shape[:axis] + slot.shape[axis + 1 :]
@@ -66,6 +72,8 @@ class StreamState:
         value = ops.moveaxis(value, slot.batch_axis, 0) if slot.batch_axis else value
         flat = value if tuple(value.shape[1:]) == (width,) else ops.reshape(value, (-1, width))
         flat = ops.broadcast_to(flat, (self.rows, width)) if slot.batch_axis is None else flat
+        if _is_wide_integer(flat.dtype):
+            flat = ops.concatenate([flat // _HALF_WORD, flat % _HALF_WORD], 1)
         self._after.append((slot, flat if "float64" in str(flat.dtype) else ops.cast(flat, "float32")))
 
     def _flat(self, name: str, width: int) -> Tensor:
@@ -78,6 +86,11 @@ class StreamState:
             name = f"{stem}_{self._uses[stem]}"
         self._uses[name] += 1
         return name
+
+
+def _is_wide_integer(dtype: Any) -> bool:
+    """One of these is kept as two floats, since one would round it."""
+    return keras.backend.standardize_dtype(dtype).endswith(("int32", "int64"))
 
 
 class Warmup:

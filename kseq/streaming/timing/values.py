@@ -9,6 +9,7 @@ import numpy as np
 
 from kseq.base.trees import Tensor
 from kseq.streaming.graph.nodes import TracedOp, TracedValue
+from kseq.streaming.timing.tables import LagTable
 
 Size = tuple[int, int]  # In the two traces
 ONE: Size = (1, 1)
@@ -27,6 +28,7 @@ class Whole:
         repeats_along: The axes along which its entries are known to be alike.
         summary: The operation that made it describe the frames so far, if one did.
         is_behind: Whether that leaves out frames that wait for the next chunk.
+        waits_for: If it is made of the first frames of a sequence, the input frames until those have come.
     """
 
     tensor: Tensor
@@ -34,11 +36,23 @@ class Whole:
     repeats_along: frozenset[int] = frozenset()
     summary: TracedOp | None = None
     is_behind: bool = False
+    waits_for: int = 0
     axes = ()
 
     @property
     def number(self) -> float | None:
         return float(self.known.item()) if self.known is not None and self.known.size == 1 else None
+
+    def least_delay(self, rate: Fraction) -> float:
+        """That of a sequence whose frames all read it."""
+        return math.floor(max(self.waits_for - 1, 0) * rate) or -math.inf
+
+
+class Doubt(NamedTuple):
+    """A softmax whose row may be masked throughout. The model then takes the mean of all frames."""
+
+    node: TracedOp
+    is_at_start: bool  # If not, that happens only at frames which are masked themselves.
 
 
 class Timeline(NamedTuple):
@@ -73,7 +87,6 @@ class Timed:
     Attributes:
         sizes: Those of the whole tensor, as in `TracedValue.sizes`.
         is_steady: All frames are alike, and `tensor` holds one.
-        limit: Only so many frames exist, from the start.
         flattened_by: The reshape that laid the frames side by side, if one did.
     """
 
@@ -85,7 +98,7 @@ class Timed:
     extra: int = 0
     is_clean: bool = False
     is_steady: bool = False
-    limit: int | None = None
+    doubt: Doubt | None = None
     flattened_by: TracedOp | None = None
 
     @property
@@ -123,15 +136,11 @@ class PendingPad:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pattern:
-    """A tensor that depends only on the positions `i` and `j` on its one or two time axes.
-
-    It holds `table[j - i] + drift * i`. The table is one number, or has one for each of `patterns.LAGS`.
-    """
+    """A tensor that depends only on the positions on its one or two time axes."""
 
     value: TracedValue
     axes: tuple[int, ...]
-    table: np.ndarray
-    drift: float = 0.0
+    table: LagTable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -139,15 +148,18 @@ class Crossed:
     """A tensor with two time axes, such as attention's scores. It is computed once its window is known.
 
     Attributes:
-        known: As a pattern's table: its value at each lag, or NaN where that depends on the data.
-        needed: The lags that a softmax within it sums over.
+        known: Its value by position, or NaN where that depends on the data.
+        needed: 1 at the lags that a softmax within it sums over. Its period is that of all its patterns.
+        masks_by_data: Whether the data say which scores are masked, so that all of a row may be.
     """
 
     node: TracedOp
     operands: tuple["Streamed", ...]
     axes: tuple[int, ...]
-    known: np.ndarray
-    needed: np.ndarray
+    known: LagTable
+    needed: LagTable
+    masks_by_data: bool = False
+    doubt: Doubt | None = None
 
 
 Streamed = Whole | Timed | PendingPad | Pattern | Crossed

@@ -58,7 +58,7 @@ class Walk:
         if first % 1 or second % 1:
             raise chunk.node.refusal(TIED_TO_LENGTH)
         for x in reversed(self._values.values()):
-            if isinstance(x, Timed) and not (x.line.is_folded or x.limit):
+            if isinstance(x, Timed) and not x.line.is_folded:
                 times, rest = np.divmod([first, second], x.sizes[x.axis])
                 if not rest.any() and times[0] == times[1]:
                     count = ops.reshape(running.count(chunk, x) * int(times[0]), value.shape)

@@ -63,7 +63,6 @@ def _along_time(
         raise node.refusal(MIXES_ALL)
     span, is_same = spans[source.axis], node.options["padding"] == "same"
     chunk.sizing.require(source.line.rate / span.stride)
-    chunk.pads_by_length |= is_same and span.stride > 1
     widths = {}
     for axis, (size, stride) in spans.items():
         length, other = node.inputs[0].sizes[axis].tolist()
