@@ -2,7 +2,7 @@
 
 import keras
 from keras import layers, ops
-from streamed_networks import Op, attended, band, chain, over_bands, own_attention, running_norm
+from streamed_networks import Op, attended, band, chain, in_chunks_of, over_bands, own_attention, running_norm
 
 import kseq
 
@@ -43,6 +43,7 @@ def edges(draw, x):
             lambda: layers.UpSampling1D(2),
             lambda: Op(lambda x: ops.pad(x, [(0, 0), (before, after), (0, 0)], mode, value)),
             lambda: Op(lambda x: x[:, before::step]),
+            lambda: Op(lambda x: x - x[:, before : before + 1]),
             lambda: Op(lambda x: ops.concatenate([x[:, : before + 1], -x[:, 1:], x[:, -1:]], 1)),
         ]
     )()(x)
@@ -113,6 +114,7 @@ def attention(draw, x):
         [
             lambda: attended(x, causal=not ahead, sliding_window=back + 1, dropout=draw.choice([0.0, 0.1])),
             lambda: attended(x, Op(lambda x: band(x, back, ahead))(x)),
+            lambda: attended(x, Op(lambda x: in_chunks_of(x, back + 1, ahead))(x)),
             lambda: Op(own_attention)(x),
         ]
     )()

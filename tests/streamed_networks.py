@@ -130,6 +130,13 @@ def band(x, back, ahead):
     return ops.logical_and(lags >= -back, lags <= ahead)[None]
 
 
+def in_chunks_of(x, size, earlier):
+    """Each frame sees its own chunk, and so many earlier ones."""
+    chunks = ops.arange(ops.shape(x)[1]) // size
+    lags = chunks[:, None] - chunks[None, :]
+    return ops.logical_and(lags >= 0, lags <= earlier)[None]
+
+
 def own_attention(x):
     steps = ops.shape(x)[1]
     allowed = ops.triu(ops.tril(ops.ones((steps, steps)), 1), -3)
@@ -285,6 +292,17 @@ SEQUENCES = {
         1,
         2,
     ),
+    "attention in chunks": (
+        lambda: chain((None, 3), lambda x: attended(x, Op(lambda x: in_chunks_of(x, 3, 1))(x))),
+        *(3, 1, 0),
+    ),
+    "the first frame, repeated": (
+        lambda: chain(
+            (None, 3), Op(lambda x: ops.concatenate([ops.repeat(x[:, :1], 2, 1), x], 1)), layers.Conv1D(4, 3)
+        ),
+        *(1, 1, 0),
+    ),
+    "less the third frame": (lambda: chain((None, 3), same(), Op(lambda x: x - x[:, 2:3]), gru()), 1, 1, 3),
     "attention of one's own": (lambda: chain((None, 3), Op(own_attention)), 1, 1, 1),
     "masks": (
         lambda: chain(
@@ -326,6 +344,10 @@ SUMMARIES = {
             dtype="int32",
         ),
         *(1, 4),
+    ),
+    "a window pooled to one frame": (
+        lambda: chain((12, 3), same(), layers.AveragePooling1D(12), layers.Flatten(), layers.Dense(2)),
+        *(12, 12),
     ),
     "the end of a u-net": (lambda: chain((None, 3), u_net, Op(lambda x: x[:, -1])), 4, 4),
     "attention, pooled": (

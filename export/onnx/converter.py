@@ -41,6 +41,8 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
     substitutes.substitute(definition, substitutes.FOR_ONNX)
     with tf.Graph().as_default():
         definition = tf_loader.tf_optimize(graph.input_tensors, graph.output_tensors, definition)
+    for function in definition.library.function:
+        _part_results(function)
     forget_shapes(node for node in graph_nodes(definition) if node.op in _REGROUPED)
     with tf.Graph().as_default() as imported:
         tf.import_graph_def(definition, name="")
@@ -69,6 +71,17 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
     model.producer_name, model.producer_version = "kseq", metadata["kseq"]
     onnx.helper.set_model_props(model, {"kseq": json.dumps(metadata)})
     return model.SerializeToString()
+
+
+def _part_results(function: Any) -> None:
+    """tf2onnx fails on a branch that gives one tensor twice."""
+    given = set()
+    for result in function.signature.output_arg:
+        if (source := function.ret[result.name]) in given:
+            copy = function.node_def.add(name=f"{result.name}_again", op="Identity", input=[source])
+            copy.attr["T"].type = result.type
+            function.ret[result.name] = f"{copy.name}:output:0"
+        given.add(source)
 
 
 def _keep_selections(graph: Any, nodes: list[Any]) -> list[Any]:

@@ -103,6 +103,11 @@ def test_the_header_says_what_to_drop(tmp_path):
     assert "#define M_BLOCK 2\n#define M_OUTPUT_0_FRAMES 1\n#define M_OUTPUT_0_DELAY 3\n" in header
 
 
+def test_a_state_may_be_the_output_too(tmp_path):
+    model = chain((None, 3), layers.Conv1D(4, 3), kseq.GRU(3))
+    assert_sums_up(exported(model, tmp_path / "m.onnx", streaming=True)[1], model, normal(2, 9, 3), [1, 2], 3)
+
+
 def test_a_refusal_writes_nothing(tmp_path):
     with pytest.raises(ExportError, match=r"layer 'culprit.*backwards"):
         exported(

@@ -133,3 +133,46 @@ def test_a_frame_may_have_an_axis_of_free_size():
     stream = kseq.Stream(model := chain((None, None, 3), *words, same()))
     for letters in 3, 7:
         assert_streams(stream, model, normal(2, 6, letters, 3), [1, 3])
+
+
+def test_operations_within_a_frame_stream():
+    def within(x):
+        x = ops.fori_loop(0, 3, lambda _, value: ops.tanh(value), ops.slice_update(x, (0, 0, 0), x[..., 2:]))
+        bins = ops.digitize(x, np.float32([0, 0.3])) + ops.argmax(x, -1)[..., None]
+        return ops.cast(bins, "float32") + ops.cross(x, x * x)
+
+    model = chain((None, 3), same(), layers.Dense(3), Op(within))
+    assert_streams(kseq.Stream(model), model, normal(2, 9, 3), [1, 4])
+
+
+def test_whole_numbers_stay_exact_in_a_state():
+    model = chain((None,), Op(lambda x: ops.pad(x, ((0, 0), (1, 0)))[:, :-1]), dtype="int32")
+    stream, x = kseq.Stream(model), np.int32([[2**31 - 1, -(2**24) - 1, 7]])
+    assert np.concatenate([stream(frame) for frame in np.split(x, 3, 1)], 1).tolist() == [[0, *x[0, :2]]]
+
+
+def test_a_convolution_streams_in_mixed_precision():
+    model = chain((None, 3), layers.Conv1D(4, 3, 2, dtype="mixed_bfloat16"))
+    assert_streams(kseq.Stream(model), model, normal(2, 12, 3), [5], tolerance=0.02)
+
+
+def test_an_inverse_transform_of_a_fixed_length_streams():
+    model = chain((48,), lambda x: ops.istft(ops.stft(x, 8, 4, 8), 8, 4, 8, length=48))
+    assert_streams(kseq.Stream(model), model, normal(2, 48), [7])
+
+
+@pytest.mark.filterwarnings("ignore:.*mask")
+def test_masked_frames_stay_out_of_attention():
+    def zeroed(pair):
+        return pair[0] * ops.cast(ops.any(pair[1] != 0, 2, keepdims=True), "float32")
+
+    x = keras.Input((None, 3))
+    y = attended(layers.Masking()(x), causal=True, sliding_window=3)
+    model, frames = randomize(keras.Model(x, [gru()(y), same()(Op(zeroed)([y, x]))])), normal(2, 12, 3)
+    frames[0, :4] = frames[1, 5:9] = 0
+    stream = kseq.Stream(model)
+    for index, whole in enumerate(model(frames)):
+        stream.reset()
+        assert_close(np.concatenate([stream(c)[index] for c in np.split(frames, 4, 1)], 1), whole[:, :11])
+    with pytest.raises(ValueError, match=r"masked frame the mean of all.*'culprit'.*by their mask"):
+        kseq.Stream(keras.Model(x, same(name="culprit")(y)))

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from streamed_networks import Op, chain, gru
+from streamed_networks import Op, band, chain, gru
 
 import kseq
 
@@ -16,6 +16,11 @@ def culprit(function):
 def attention(**options):
     layer = layers.MultiHeadAttention(1, 2, name="culprit")
     return lambda x: layer(x, x, **options)
+
+
+def before_only(x):
+    scores = ops.where(band(x, 3, -1), ops.matmul(x, ops.transpose(x, (0, 2, 1))), -1e9)
+    return ops.matmul(ops.softmax(scores), x)
 
 
 def by_length(x):
@@ -39,6 +44,8 @@ REFUSED = {
     "a running product": (lambda: culprit(lambda x: ops.cumprod(x, 1)), "`[Cc]umprod` works along time"),
     "all attention": (attention, "all later frames"),
     "causal attention": (lambda: attention(use_causal_mask=True), "all earlier frames.*sliding_window"),
+    "no key": (lambda: culprit(before_only), "first frames no key"),
+    "the first frame": (lambda: culprit(lambda x: x[:, 0]), "first frames alone"),
     "noise": (
         lambda: lambda x: layers.Dropout(1e-6, name="culprit")(x, training=True),
         "random at inference",
@@ -65,7 +72,9 @@ def test_a_window_that_is_read_as_one_is_refused():
     with pytest.raises(ValueError, match=r"'culprit'.*a value of its own for each position"):
         kseq.Stream(chain((8, 3), culprit(lambda x: x + table)))
     with pytest.raises(ValueError, match=r"'culprit'.*49 frames.*multiple of 2"):
-        kseq.Stream(chain((49, 3), layers.Conv1D(2, 3, 2, "same"), kseq.GRU(2, name="culprit")))
+        kseq.Stream(chain((49, 3), layers.Conv1D(2, 3, 2), kseq.GRU(2, name="culprit")))
+    with pytest.raises(ValueError, match="'culprit'"):
+        kseq.Stream(chain((6, 3), culprit(lambda x: ops.stack([x[:, t] * t for t in range(6)], 1))))
 
 
 def test_decibels_below_the_loudest_frame_are_refused_with_their_remedy():
