@@ -349,6 +349,10 @@ SUMMARIES = {
         lambda: chain((12, 3), same(), layers.AveragePooling1D(12), layers.Flatten(), layers.Dense(2)),
         *(12, 12),
     ),
+    "a mirrored end": (
+        lambda: chain((None, 3), Op(lambda x: ops.pad(x, ((0, 0), (1, 4), (0, 0)), "reflect")), kseq.GRU(2)),
+        *(1, 5),
+    ),
     "the end of a u-net": (lambda: chain((None, 3), u_net, Op(lambda x: x[:, -1])), 4, 4),
     "attention, pooled": (
         lambda: chain((None, 3), lambda x: attended(x, sliding_window=3), layers.GlobalMaxPooling1D()),

@@ -17,6 +17,8 @@ from kseq.engine import plain
 from kseq.private.keras import built_shape, calls_after, graph_of, layers_in, saved_name
 from kseq.streaming.hooks import DeclaresInputs, DrawsExamples
 
+_LONGEST_CONDITION = 1024
+
 
 class ModelInputs:
     """The inputs of `model`: those that it declares, or else those of `examples` or of its first call.
@@ -29,17 +31,16 @@ class ModelInputs:
         self.model = model
         self.examples: Arrays | None = None
         declared = _declared(model)
+        self.are_declared = declared is not None
         template = declared if declared is not None else _observed(model, examples)
         paths, specs = zip(*keras.tree.flatten_with_path(template), strict=True)
         self._structure = keras.tree.pack_sequence_as(template, list(range(len(specs))))
         self.ports = [
             Port(name, tuple(spec.shape), _carried_dtype(name, spec.dtype))
-            for name, spec in zip(
-                names or _names(model, paths, specs, declared is not None), specs, strict=True
-            )
+            for name, spec in zip(names or _names(model, paths, specs, self.are_declared), specs, strict=True)
         ]
-        self._limits = [_id_limit(model, spec, declared is not None) for spec in specs]
-        self._usual = [_usual_values(model, spec, declared is not None) for spec in specs]
+        self._limits = [_id_limit(model, spec, self.are_declared) for spec in specs]
+        self._usual = [_usual_values(model, spec, self.are_declared) for spec in specs]
         if examples is not None:
             given = by_name(self.names, examples)
             loose = [
@@ -94,14 +95,23 @@ class ModelInputs:
         certain = tuple(port.name for port in able if port.shape[1] is None)
         others = [port for port in able if port.shape[1] is not None][:6]
 
+        limits = dict(zip(self.names, self._limits, strict=True))
+        likely = {p for p in others if len(p.shape) > 2 or limits[p.name] or p.dtype == "bool"}
+
         def unlikeliness(chosen: Sequence[Port]) -> tuple[int, int]:
-            limits = dict(zip(self.names, self._limits, strict=True))
-            votes = [1 if len(p.shape) > 2 or limits[p.name] or p.dtype == "bool" else -1 for p in chosen]
+            votes = [1 if port in likely else -1 for port in chosen]
             return len({port.shape[1] for port in chosen}) > (not certain), -sum(votes)
 
         subsets = (s for n in range(not certain, len(others) + 1) for s in itertools.combinations(others, n))
         for chosen in sorted(subsets, key=unlikeliness):
-            yield (*certain, *(port.name for port in chosen))
+            # Beside a sequence, only a long vector may be one itself, as a waveform is.
+            if (
+                certain
+                or not likely
+                or likely.intersection(chosen)
+                or (chosen[0].shape[1] or 0) > _LONGEST_CONDITION
+            ):
+                yield (*certain, *(port.name for port in chosen))
 
     def likely_timed(self) -> tuple[str, ...]:
         """The inputs of free length, or else the likeliest ones to be sequences."""

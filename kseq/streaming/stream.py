@@ -123,7 +123,8 @@ class Stream:
         results = (self._calls.get(is_one_block) or self._compile(is_one_block))([*values.values(), *state])
         self._state = results[: len(state)]
         return {
-            p.name: np.array(x) for p, x in zip(self._chunked.outputs, results[len(state) :], strict=True)
+            p.name: np.asarray(x).copy()
+            for p, x in zip(self._chunked.outputs, results[len(state) :], strict=True)
         }
 
     def _compile(self, is_one_block: bool) -> Callable[[Sequence[Any]], list[Tensor]]:

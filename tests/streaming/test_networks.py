@@ -115,9 +115,10 @@ class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()
         self.front, self.rnn = layers.Conv1D(4, 40, 20, "same"), gru()
+        self.pool = layers.AveragePooling1D(16, 1)
 
     def call(self, sound):
-        frames = self.front(sound[..., None])
+        frames = self.front(self.pool(sound[..., None]))
         batch, steps, width = ops.shape(frames)
         time_first = ops.reshape(ops.transpose(frames, (1, 0, 2)), (steps * batch, width))
         return self.rnn(ops.transpose(ops.reshape(ops.tanh(time_first), (steps, batch, width)), (1, 0, 2)))

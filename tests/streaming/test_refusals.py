@@ -88,3 +88,10 @@ def test_a_state_that_the_whole_sequence_gives_is_refused():
     model = keras.Model(x, gru(name="second")(x, initial_state=kseq.GRU(4, name="first")(x)))
     with pytest.raises(ValueError, match=r"'first'.*whole sequence.*'second'"):
         kseq.Stream(model)
+
+
+def test_a_condition_is_not_taken_for_the_sequence():
+    x, condition = keras.Input((8, 3)), keras.Input((4,))
+    summary = kseq.Bidirectional(kseq.GRU(2), name="culprit")(x)
+    with pytest.raises(ValueError, match=r"'culprit'.*backwards"):
+        kseq.Stream(keras.Model([x, condition], layers.concatenate([summary, condition])))

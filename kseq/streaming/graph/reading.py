@@ -80,9 +80,9 @@ def read(
 
     recording.inputs, traced = outlined(backend, call, inputs, shapes)
     backend.read(traced, recording)
-    if error:
-        error.progress = len(recording.nodes)
     nodes = _needed(recording.nodes, recording.outputs)
+    if error:
+        error.progress = len(nodes)
     return ModelTrace(nodes, recording.inputs, recording.outputs, structure, error, whole)
 
 

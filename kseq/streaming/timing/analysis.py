@@ -65,7 +65,8 @@ class _Attempts:
     def __iter__(self) -> Iterator[Callable[[], Chunked]]:
         length = self._length or 1
         for batches in [_BATCHES, *([(self._batch, self._batch)] if self._batch else [])]:
-            if length == 1:  # One frame declares no length: it is how a stateful model is fed.
+            # One frame is how a stateful model is fed, and an example is only one: neither declares a length.
+            if length == 1 or not self._inputs.are_declared:
                 yield functools.partial(self._of_any_length, batches)
             else:
                 yield functools.partial(self._fitted, batches, length, lambda unit: (length, length + unit))

@@ -77,11 +77,8 @@ class Chunk:
             return node.apply(*tensors)
         if np.array_equal(node.inputs[0].sizes, node.outputs[0].sizes):
             return tensors
-        return [
-            (reshaped if node.role == "reshape" else ops.broadcast_to)(
-                tensors[0], self.shape(node.outputs[0].sizes, extents)
-            )
-        ]
+        resize = reshaped if node.role == "reshape" else ops.broadcast_to
+        return [resize(tensors[0], self.shape(node.outputs[0].sizes, extents))]
 
     def sliced(self, node: TracedOp, tensor: Tensor, but_for: int | None = None) -> Tensor:
         def end(places: Sequence[int], size: np.ndarray) -> Any:
@@ -92,17 +89,15 @@ class Chunk:
 
         assert node.axes
         index = [slice(None)] * len(tensor.shape)
-        for axis, (size, *both) in enumerate(
-            zip(node.inputs[0].sizes, *(n.options["ranges"] for n in (node, node.twin)), strict=True)
-        ):
-            if node.axes[0][axis] < 0 and axis != but_for:
-                start, stop = ([getattr(part, name) for part in both] for name in ("start", "stop"))
-                index[axis] = slice(end(start, size), end(stop, size), both[0].step) if both[0] else slice(0)
-        return (
-            tensor
-            if all(part.start is part.stop is part.step is None for part in index)
-            else tensor[tuple(index)]
-        )
+        for axis in (axis for axis, target in enumerate(node.axes[0]) if target < 0 and axis != but_for):
+            (a, b), size = (
+                (each.options["ranges"][axis] for each in (node, node.twin)),
+                node.inputs[0].sizes[axis],
+            )
+            index[axis] = (
+                slice(end((a.start, b.start), size), end((a.stop, b.stop), size), a.step) if a else slice(0)
+            )
+        return tensor[tuple(index)] if any(part.step or part.stop == 0 for part in index) else tensor
 
     # History and delay.
 
@@ -215,7 +210,10 @@ class Chunk:
         waits = max(x.before + MIRRORED[x.mode](x.before) - reach, 0) if is_mirrored else 0
         delay = (source.delay - x.before + reach + waits) // stride
         source = self.cleaned(source) if x.before and (x.is_with_zeros or x.mode == "lowest") else source
-        y = self.laid(source, source.delay, stride * max(delay, 0) + x.before - source.delay, x.node)
+        extra = stride * max(delay, 0) + x.before - source.delay
+        # The padding at the end may mirror more frames than the windows cover.
+        spare = max(MIRRORED[x.mode](x.after) - extra, 0) if x.after and x.mode in MIRRORED else 0
+        y = self.laid(source, source.delay, extra + spare, x.node)
         tensor, mode, value = y.tensor, x.mode, x.value
         if mode == "lowest":
             value = ops.min(tensor, y.axis, keepdims=True)
@@ -223,13 +221,11 @@ class Chunk:
             tensor = self._mirrored(y, mode)
         elif x.before and not x.is_with_zeros:
             tensor = self.filled(y, value)
-        if not self.is_last:
-            return y.but(tensor=cut(tensor, y.axis, 0, waits)), delay
-        if x.after and mode == "lowest":
+        if self.is_last and x.after and mode == "lowest":
             tensor = ops.concatenate([tensor, *[value] * x.after], y.axis)
-        elif x.after:
+        elif self.is_last:
             tensor = framing.padded(tensor, 0, x.after, mode, y.axis, value if mode == "constant" else None)
-        return y.but(tensor=tensor), delay
+        return y.but(tensor=cut(tensor, y.axis, spare, 0 if self.is_last else waits), extra=extra), delay
 
     def _mirrored(self, x: Timed, mode: str) -> Tensor:
         if self.valid(x) is None:
@@ -257,12 +253,12 @@ class Chunk:
         return self.laid(y, max(y.delay, line.least_delay))
 
 
+def indexed(tensor: Tensor, axis: int, part: slice) -> Tensor:
+    return tensor[(*[slice(None)] * axis, part)]
+
+
 def cut(tensor: Tensor, axis: int, start: int, from_end: int = 0) -> Tensor:
-    return (
-        tensor[(*[slice(None)] * axis, slice(start or None, -from_end or None))]
-        if start or from_end
-        else tensor
-    )
+    return indexed(tensor, axis, slice(start or None, -from_end or None)) if start or from_end else tensor
 
 
 def trimmed(tensor: Tensor, axis: int, before: int, after: int) -> Tensor:

@@ -63,11 +63,8 @@ def totals(chunk: Chunk, x: Timed, name: str = "sum") -> Tensor:
     """For each frame, the sum up to it and with it."""
     x = chunk.cleaned(x)
     slot, before = chunk.kept(x, name, 1)
-    sums = before + (
-        x.tensor
-        if x.tensor.shape[x.axis] == 1
-        else ops.cumsum(x.tensor, x.axis, keras.backend.standardize_dtype(x.tensor.dtype))
-    )
+    dtype = keras.backend.standardize_dtype(x.tensor.dtype)
+    sums = before + (x.tensor if x.tensor.shape[x.axis] == 1 else ops.cumsum(x.tensor, x.axis, dtype))
     chunk.state.write(slot, _last(sums, x.axis))
     return sums
 
@@ -83,24 +80,12 @@ def reduction(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     """Time is reduced to one frame, and the operation itself then does the other axes."""
     assert node.apply
     x, chunk.suits_windows = chunk.in_order(x), True
-    dtype = x.tensor.dtype
-    if node.role in ("max", "min"):
-        frame = _extreme(
-            chunk,
-            x.but(tensor=ops.cast(x.tensor, "float32")) if node.inputs[0].dtype == "bool" else x,
-            node.role,
-        )
-    else:
-        frame = _total(
-            chunk,
-            x
-            if "int" in str(dtype) or "float64" in str(dtype)
-            else x.but(tensor=ops.cast(x.tensor, "float32")),
-            "sum",
-        )
-        frame = (
-            frame / ops.cast(ops.maximum(count(chunk, x), 1), frame.dtype) if node.role == "mean" else frame
-        )
+    dtype = keras.backend.standardize_dtype(x.tensor.dtype)
+    if dtype in ("bool", "float16", "bfloat16"):
+        x = x.but(tensor=ops.cast(x.tensor, "float32"))
+    frame = _extreme(chunk, x, node.role) if node.role in ("max", "min") else _total(chunk, x, "sum")
+    if node.role == "mean":
+        frame /= ops.cast(ops.maximum(count(chunk, x), 1), frame.dtype)
     return [Whole(node.apply(ops.cast(frame, dtype))[0], summary=node, is_behind=x.is_behind)]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from kseq.streaming.graph.nodes import TracedOp
-from kseq.streaming.timing.chunk import MIRRORED, Chunk, cut
+from kseq.streaming.timing.chunk import MIRRORED, Chunk, cut, indexed
 from kseq.streaming.timing.sizing import TIED_TO_LENGTH, reshaped, too_short
 from kseq.streaming.timing.values import ONE, PendingPad, Streamed, Timed, Whole, size_of
 
@@ -64,18 +64,14 @@ def part(chunk: Chunk, node: TracedOp, x: Timed) -> list[Streamed]:
     if step == 1:
         return [chunk.timed(result, y.tensor, x.axis, rate, y.delay).but(is_clean=y.is_clean or y.delay <= 0)]
     y, delay = chunk.windows(PendingPad(y, 0, 0, node), 1, step)
-    return [
-        chunk.timed(result, y.tensor[(*[slice(None)] * x.axis, slice(None, None, step))], x.axis, rate, delay)
-    ]
+    return [chunk.timed(result, indexed(y.tensor, x.axis, slice(None, None, step)), x.axis, rate, delay)]
 
 
 def _latest(chunk: Chunk, node: TracedOp, x: Timed, places: range) -> Whole:
     """`places` count from the end."""
     chunk.needs(x.delay - places.start - 1, x.line.rate)
     y = chunk.laid(x, x.delay, max(x.extra, -places.start - 1))
-    tensor = y.tensor[
-        (*[slice(None)] * x.axis, slice(places.start, min(places.stop, 0) or None, places.step))
-    ]
+    tensor = indexed(y.tensor, x.axis, slice(places.start, min(places.stop, 0) or None, places.step))
     return Whole(tensor, summary=node, is_behind=x.is_behind)
 
 
@@ -88,7 +84,7 @@ def _earliest(chunk: Chunk, x: Timed, places: range) -> Whole:
     slot, kept = chunk.kept(x, "first", len(places))
     has_them = chunk.valid(x.but(extra=1), count - 1)
     if has_them is not None:
-        kept = ops.where(has_them[(*[slice(None)] * x.axis, slice(1))], kept, frames)
+        kept = ops.where(indexed(has_them, x.axis, slice(1)), kept, frames)
     chunk.state.write(slot, kept)
     chunk.needs(x.delay + count, x.line.rate)
     return Whole(kept, waits_for=math.ceil((x.delay + count) / x.line.rate))

@@ -9,7 +9,7 @@ from kseq.base.trees import Tensor, tensors_of
 from kseq.streaming import framing
 from kseq.streaming.graph.marking import Span
 from kseq.streaming.graph.nodes import TracedOp
-from kseq.streaming.timing.chunk import Chunk, cut, trimmed
+from kseq.streaming.timing.chunk import Chunk, cut, indexed, trimmed
 from kseq.streaming.timing.values import PendingPad, Streamed, Timed, Whole
 
 MIXES_ALL = "mixes all frames, so it needs the future"
@@ -100,7 +100,7 @@ def spread(chunk: Chunk, node: TracedOp, x: Timed, *weights: Whole) -> list[Stre
     y = Timed(tensor, node.outputs[0].sizes, axis, line, x.delay * stride, is_clean=True)
     if overlap:
         slot, earlier = chunk.kept(y, "overlap", overlap)
-        start = tensor[(*[slice(None)] * axis, slice(overlap))]
+        start = indexed(tensor, axis, slice(overlap))
         tensor = ops.concatenate([start + earlier, cut(tensor, axis, overlap)], axis)
         chunk.state.write(slot, cut(tensor, axis, -overlap))
         y = y.but(tensor=tensor if chunk.is_last else cut(tensor, axis, 0, overlap))
