@@ -334,6 +334,11 @@ SUMMARIES = {
         1,
         1,
     ),
+    "a padded mean": (
+        lambda: chain((None, 3), layers.ZeroPadding1D((2, 1)), layers.GlobalAveragePooling1D()),
+        1,
+        1,
+    ),
     "a maximum": (lambda: chain((None, 4, 1), layers.Conv2D(3, 3), layers.GlobalMaxPooling2D()), 1, 3),
     "a masked mean": (
         lambda: chain(

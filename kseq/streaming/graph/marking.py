@@ -148,6 +148,7 @@ class Marking:
 
         def pool(tensor: Tensor, some: Mapping[int, Span], how: str) -> Tensor:
             sizes, steps = zip(*(some.get(axis, (1, 1)) for axis in axes), strict=True)
+            how = how if max(sizes) > 1 else "valid"  # The same, and ONNX Runtime fails on the other.
             return _channels_last(_public(original), tensor, sizes, steps, how, data_format=data_format)
 
         worked = [axis for axis, span in spans.items() if span != (1, 1)]

@@ -10,7 +10,7 @@ from kseq.streaming.graph.nodes import TracedOp, TracedValue
 from kseq.streaming.timing import attention, framewise, patterns, rules, running
 from kseq.streaming.timing.chunk import Chunk
 from kseq.streaming.timing.sizing import TIED_TO_LENGTH
-from kseq.streaming.timing.values import Pattern, Streamed, Timed, Whole
+from kseq.streaming.timing.values import Pattern, PendingPad, Streamed, Timed, Whole
 
 
 class Walk:
@@ -57,12 +57,13 @@ class Walk:
         chunk, (first, second) = self._chunk, (value.constant.item(), value.twin.constant.item())
         if first % 1 or second % 1:
             raise chunk.node.refusal(TIED_TO_LENGTH)
-        for x in reversed(self._values.values()):
-            if isinstance(x, Timed) and not x.line.is_folded:
-                times, rest = np.divmod([first, second], x.sizes[x.axis])
+        for earlier, x in reversed(self._values.items()):
+            if isinstance(x, PendingPad) or (isinstance(x, Timed) and not x.line.is_folded):
+                times, rest = np.divmod([first, second], earlier.sizes[x.axes[0]])
                 if not rest.any() and times[0] == times[1]:
-                    count = ops.reshape(running.count(chunk, x) * int(times[0]), value.shape)
-                    is_behind = x.but(delay=max(x.delay, 0)).is_behind
+                    y = chunk.done(x) if isinstance(x, PendingPad) else x
+                    count = ops.reshape(running.count(chunk, y) * int(times[0]), value.shape)
+                    is_behind = y.but(delay=max(y.delay, 0)).is_behind
                     return Whole(ops.cast(count, value.dtype), summary=chunk.node, is_behind=is_behind)
         size = ops.convert_to_tensor(chunk.sizing.needed(chunk.node, (first, second)))
         return Whole(ops.cast(ops.reshape(size, value.shape), value.dtype))
