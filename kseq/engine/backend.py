@@ -74,9 +74,16 @@ class Backend(Protocol):
         """`x`, whose batch size is not known yet, checked when it is."""
 
     def compile_call(
-        self, function: Callable[[Sequence[Tensor]], list[Tensor]], specs: Sequence[Any], variables: Any
+        self,
+        function: Callable[[Sequence[Tensor]], list[Tensor]],
+        specs: Sequence[Any],
+        variables: Any,
+        fuse: bool = False,
     ) -> Callable[[Sequence[Any]], list[Tensor]]:
-        """`function`, for many small calls on arrays that fit `specs`. Each reads the `variables` anew."""
+        """`function`, for many small calls on arrays that fit `specs`. Each reads the `variables` anew.
+
+        With `fuse`, XLA compiles it for each shape, which saves a few microseconds for each operation.
+        """
 
     # For code that XLA compiles.
 

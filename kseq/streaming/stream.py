@@ -19,6 +19,7 @@ from kseq.streaming.timing.analysis import analyse
 from kseq.streaming.timing.plan import Chunked
 
 _MOST_UNROLLED = 4  # Steps. A few are sooner taken than a kernel is called.
+_LARGEST_FUSED = 2**14  # Values in the state of one row
 
 
 class Stream:
@@ -145,7 +146,10 @@ class Stream:
             p.resized(1, chunked.block) if is_one_block and p.name in chunked.timed else p
             for p in self._checker.ports
         ]
+        # XLA would clamp an id that is out of range, and its larger depthwise convolutions are slow.
+        is_small = sum(port.shape[1] or 0 for port in chunked.states) <= _LARGEST_FUSED
+        fuse = is_brief and is_small and not chunked.looks_up and all(all(port.shape[1:]) for port in ports)
         self._calls[is_one_block] = backend().compile_call(
-            advance, [*ports, *chunked.states], self.model.weights
+            advance, [*ports, *chunked.states], self.model.weights, fuse
         )
         return self._calls[is_one_block]

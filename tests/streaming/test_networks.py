@@ -177,3 +177,15 @@ def test_masked_frames_stay_out_of_attention():
         assert_close(np.concatenate([stream(c)[index] for c in np.split(frames, 4, 1)], 1), whole[:, :11])
     with pytest.raises(ValueError, match=r"masked frame the mean of all.*'culprit'.*by their mask"):
         kseq.Stream(keras.Model(x, same(name="culprit")(y)))
+
+
+@pytest.mark.skipif(
+    keras.backend.backend() != "tensorflow", reason="JAX compiles every call, and checks no id."
+)
+def test_a_frame_streams_where_xla_would_fail_or_keep_silent():
+    import tensorflow as tf
+
+    model = chain((None, 2, 2, 1), layers.TimeDistributed(layers.Resizing(3, 3, "bicubic")))
+    assert_streams(kseq.Stream(model), model, normal(1, 2, 2, 2, 1), [1])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not in"):
+        kseq.Stream(chain((None,), layers.Embedding(4, 3), gru(), dtype="int32"))(np.int32([[4]]))

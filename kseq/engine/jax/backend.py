@@ -60,7 +60,10 @@ def require_batch(x: Tensor, size: int, message: str) -> Tensor:
 
 
 def compile_call(
-    function: Callable[[Sequence[Tensor]], list[Tensor]], specs: Sequence[Any], variables: Sequence[Any]
+    function: Callable[[Sequence[Tensor]], list[Tensor]],
+    specs: Sequence[Any],
+    variables: Sequence[Any],
+    fuse: bool = False,
 ) -> Callable[[Sequence[Any]], list[Tensor]]:
     @jax.jit
     def pure(weights: Sequence[Tensor], values: Sequence[Tensor]) -> list[Tensor]:

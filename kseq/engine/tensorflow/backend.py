@@ -61,10 +61,21 @@ def run(step: TracedStep, passes: Passes, operands: Operands, ordinary: Ordinary
 
 
 def compile_call(
-    function: Callable[[Sequence[Tensor]], list[Tensor]], specs: Sequence[Any], variables: Sequence[Any]
+    function: Callable[[Sequence[Tensor]], list[Tensor]],
+    specs: Sequence[Any],
+    variables: Sequence[Any],
+    fuse: bool = False,
 ) -> Callable[[Sequence[Any]], list[Tensor]]:
     signature = [tf.TensorSpec(spec.shape, spec.dtype) for spec in specs]
-    call = flat_call(tf.function(function, autograph=False).get_concrete_function(signature))
+    compiled = tf.function(function, autograph=False, jit_compile=fuse or None).get_concrete_function(
+        signature
+    )
+    call = flat_call(compiled)
+    if fuse:
+        try:
+            call([tf.zeros([size or 1 for size in spec.shape], spec.dtype) for spec in specs])
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):  # XLA lacks an operation.
+            return compile_call(function, specs, variables)
     return lambda values: call([v if isinstance(v, tf.Tensor) else tf.constant(v) for v in values])
 
 

@@ -72,6 +72,11 @@ class Chunked:
         """Whether the first steps differ from the later ones."""
         return bool(self._widths)
 
+    @property
+    def looks_up(self) -> bool:
+        """Whether the model reads a table by index."""
+        return any("gather" in node.name.lower() for node in self._nodes)
+
     def is_warm(self, state: Mapping[str, Tensor]) -> Tensor:
         """Whether those are over, as a scalar."""
         return Warmup(self._widths, state, None, False).has_ended()
