@@ -1,4 +1,4 @@
-"""The two exporters: check the options, build, verify, and only then write."""
+"""The exporters: check the options, build, verify, and only then write."""
 
 import os
 from pathlib import Path
@@ -8,11 +8,13 @@ import keras
 
 from kseq.export import files, pipeline, routes
 from kseq.export.errors import ExportError
+from kseq.export.headers import check_own
 from kseq.export.micro import interpreter
 from kseq.export.micro.header import header_path
 from kseq.export.options import INTEGER_MODES, Options
 from kseq.export.report import Report
 from kseq.export.runtime import worker
+from kseq.export.runtime.compiled import OWN_FIRST_LINE, compiler
 
 
 def to_tflite(
@@ -50,15 +52,10 @@ def to_tflite(
         raise ExportError(
             f'TFLite Micro has no kernels for `quantize="{quantize}"`. Use "int8", "int16x8" or None.'
         )
-    if quantize in INTEGER_MODES and calibration is None:
-        raise ExportError(
-            f'`quantize="{quantize}"` needs `calibration`: some whole input sequences, from which the ranges '
-            'of the state are found. With no data, use `quantize="dynamic"`.'
-        )
     if target:
         header_path(options.path)
         interpreter.require_interpreter()
-    return _export(model, options, routes.to_tflite, ".onnx")
+    return _export(model, options, routes.to_tflite, ".onnx", ".c")
 
 
 def to_onnx(
@@ -81,16 +78,55 @@ def to_onnx(
     if target or quantize not in (None, "dynamic"):
         given = f"target={target!r}" if target else f"quantize={quantize!r}"
         raise ExportError(f'`{given}` is for TFLite: use `to_tflite`. ONNX files take `quantize="dynamic"`.')
-    return _export(model, options, routes.to_onnx, ".tflite")
+    return _export(model, options, routes.to_onnx, ".tflite", ".c")
 
 
-def _export(model: Any, options: Options, route_for: pipeline.RouteFor, foreign: str) -> Report:
+def to_c(
+    model: Any,
+    path: str | os.PathLike[str],
+    streaming: bool | None = None,
+    quantize: str | None = None,
+    calibration: Any = None,
+    target: str | None = None,
+    length: int | None = None,
+    example_inputs: Any = None,
+    tolerance: float | None = None,
+) -> Report:
+    """Writes `model` as a .c and a .h that need no runtime, once they have been compiled and shown to match it.
+
+    What can stream does so, unless it is told not to. The arguments are `to_tflite`'s, but `quantize` is None,
+    "dynamic" or "int8", and there is no `target`: one file serves every processor.
+    """
+    given = Path(path), streaming, quantize, calibration, target, length, example_inputs, tolerance
+    options = Options(*given, is_c=True)
+    if target:
+        raise ExportError(
+            f"`target={target!r}` is for TFLite. A C file serves every processor: leave it out."
+        )
+    if quantize not in (None, "dynamic", "int8"):
+        raise ExportError(
+            f'`quantize={quantize!r}` is for TFLite. C takes None, "dynamic" or "int8", which has 16-bit values.'
+        )
+    if options.path.suffix.lower() != ".c":
+        raise ExportError(f"The name of a C file must end in .c. Received {options.path.name!r}.")
+    check_own(options.path, OWN_FIRST_LINE, "The export")
+    check_own(options.path.with_suffix(".h"), OWN_FIRST_LINE, f"The header of {options.path.name!r}")
+    compiler()
+    return _export(model, options, routes.to_c)
+
+
+def _export(model: Any, options: Options, route_for: pipeline.RouteFor, *foreign: str) -> Report:
+    if options.quantize in INTEGER_MODES and options.calibration is None:
+        raise ExportError(
+            f'`quantize="{options.quantize}"` needs `calibration`: some whole input sequences, from which the '
+            'ranges of the state are found. With no data, use `quantize="dynamic"`.'
+        )
     if not isinstance(model, keras.layers.Layer):
         raise ExportError(
             f"`model` must be a Keras model. Received a {type(model).__name__}. Open a saved one with "
             "`keras.saving.load_model`."
         )
-    if options.path.suffix.lower() in (foreign, ".keras", ".h5"):
+    if options.path.suffix.lower() in (*foreign, ".keras", ".h5"):
         raise ExportError(
             f"The name {options.path.name!r} is that of another kind of file. Change its ending."
         )

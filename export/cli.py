@@ -18,10 +18,11 @@ from kseq.base.errors import plain_message
 from kseq.export import api
 from kseq.export.errors import ExportError, as_export_error
 from kseq.export.options import QUANTIZATIONS
-from kseq.export.report import contents_of
+from kseq.export.report import contents_of, labelled
 from kseq.export.runtime import runners, worker
+from kseq.export.runtime.compiled import Described, description_of, is_c
 
-_EXPORTERS = {".tflite": api.to_tflite, ".onnx": api.to_onnx}
+_EXPORTERS = {".tflite": api.to_tflite, ".onnx": api.to_onnx, ".c": api.to_c}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="convert a saved model, verify the result, and write it")
     export.set_defaults(command=_export)
     export.add_argument("model", type=Path, help="a .keras file")
-    export.add_argument("out", type=Path, help="the .tflite or .onnx file to write")
+    export.add_argument("out", type=Path, help="the .tflite, .onnx or .c file to write")
     export.add_argument(
         "--streaming", action=argparse.BooleanOptionalAction, help="pass the state in and out, to feed chunks"
     )
@@ -71,14 +72,15 @@ def _parser() -> argparse.ArgumentParser:
         "inspect", help="show a file's signature, state, operators, size and latency"
     )
     inspect.set_defaults(command=_inspect)
-    inspect.add_argument("file", type=Path, help="a .tflite or .onnx file")
+    inspect.add_argument("file", type=Path, help="a .tflite, .onnx or .c file")
+    inspect.add_argument("--unsafe", action="store_true", help="compile and run a .c file, to time it")
     return parser
 
 
 def _export(given: argparse.Namespace) -> object:
     exporter = _EXPORTERS.get(given.out.suffix.lower())
     if exporter is None:
-        raise ExportError(f"The file to write must end in .tflite or .onnx. Received {str(given.out)!r}.")
+        raise ExportError(f"The file to write must end in .tflite, .onnx or .c. Received {str(given.out)!r}.")
     calibration, examples = _arrays(given.calibration), _arrays(given.example_inputs)
     worker.start()
     model = _model(given.model, given.modules, given.unsafe)
@@ -126,15 +128,21 @@ def _arrays(path: Path | None) -> Any:
 
 def _inspect(given: argparse.Namespace) -> str:
     given.file.stat()
-    return worker.isolated(_description, given.file, given.file.resolve())
+    return worker.isolated(_description, given.file, given.file.resolve(), given.unsafe)
 
 
-def _description(name: Path, path: Path) -> str:
-    run = runners.load(path)
+def _description(name: Path, path: Path, unsafe: bool) -> str:
+    content = path.read_bytes()
+    described = Described(description_of(content)) if is_c(content) else None
+    run = runners.Runner(described) if described and not unsafe else runners.load(path)
     rows: list[tuple[str, Any]] = [("state", port) for port in run.states]
-    with contextlib.suppress(ValueError):  # Another tool's file may not take these made-up inputs.
-        rows.append(("latency", _latency(run)))
-    return contents_of(path.read_bytes(), name).table(rows)
+    rows += labelled(described.description.figures) if described else []
+    if run.session is described:
+        rows.append(("latency", "pass --unsafe to compile the file, run its code and time it"))
+    else:
+        with contextlib.suppress(ValueError):  # Another tool's file may not take these made-up inputs.
+            rows.append(("latency", _latency(run)))
+    return contents_of(content, name).table(rows)
 
 
 def _latency(run: runners.Runner) -> str:

@@ -21,6 +21,12 @@ class Options:
     length: int | None = None
     example_inputs: Any = None
     tolerance: float | None = None
+    is_c: bool = False
+
+    @property
+    def is_for_device(self) -> bool:
+        """Such a file has one row, and no loop but its caller's."""
+        return self.is_c or bool(self.target)
 
     def __post_init__(self) -> None:
         def refuse(name: str, accepted: str) -> ExportError:

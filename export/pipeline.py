@@ -9,14 +9,10 @@ import keras
 from kseq.base.walking import any_layer_has
 from kseq.convert import QuantizationAware
 from kseq.export.errors import ExportError, ToolFailure
-from kseq.export.micro import interpreter
-from kseq.export.micro.header import header, header_path
-from kseq.export.network import flatbuffer, versions
 from kseq.export.options import Options
 from kseq.export.quantize.calibration import Calibration
 from kseq.export.report import Artifact, report_of
 from kseq.export.routes import ExportRoute
-from kseq.export.runtime.worker import isolated
 from kseq.export.trace.subject import Subject
 from kseq.export.verify import blame
 from kseq.export.verify.choosing import TriedFile, choose
@@ -28,11 +24,11 @@ RouteFor = Callable[[Subject], ExportRoute]
 
 
 def export(model: Any, options: Options, route_for: RouteFor) -> Artifact:
-    """For a microcontroller, what can stream does so, unless it is told not to."""
+    """For a microcontroller and in C, what can stream does so, unless it is told not to."""
     streaming, whole = (dataclasses.replace(options, streaming=choice) for choice in (True, False))
     if options.streaming or any_layer_has(model, "stateful"):
         return _export(Subject(model, streaming), route_for)
-    if options.streaming is False or not options.target:
+    if options.streaming is False or not options.is_for_device:
         return _export(Subject(model, whole), route_for)
     try:
         subject = Subject(model, streaming)
@@ -60,14 +56,8 @@ def _export(subject: Subject, route_for: RouteFor) -> Artifact:
     content, details = trial.candidate.content, dict(trial.candidate.details)
     if options.quantize:
         details |= {"drift_by_step": trial.verdict.drift} | ({"calibrated_on": str(data)} if data else {})
-    if flatbuffer.is_tflite(content):
-        details["least_runtime"] = versions.least_runtime(content)
-    companions = {}
-    if options.target:
-        path, arena = header_path(options.path), isolated(interpreter.arena_size, content)
-        details |= {"arena_size": arena, "header": path}
-        companions[path] = header(content, options.path, arena).encode()
-    report = report_of(content, subject.options, trial.verdict, verifier.tolerance, details)
+    more, companions = route.extras(content, options.path)
+    report = report_of(content, subject.options, trial.verdict, verifier.tolerance, details | more)
     return Artifact(content, report, companions)
 
 
@@ -84,9 +74,7 @@ def _tried(subject: Subject, route: ExportRoute, data: Calibration | None) -> tu
             remedy = f"The first layer with which that happens is {layer!r}: write it with other operations."
         else:
             remedy = (
-                "Try another `quantize`, or none."
-                if quantize
-                else "Try the other format, or a fixed `length`."
+                "Try another `quantize`, or none." if quantize else "Try another format, or a fixed `length`."
             )
         raise ExportError(f"{failure} on the model {subject.model.name!r}. {remedy}") from failure.__cause__
 

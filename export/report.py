@@ -12,10 +12,17 @@ from kseq.base.ports import Port
 from kseq.export.network import flatbuffer
 from kseq.export.onnx.converter import nodes_of
 from kseq.export.options import Options
+from kseq.export.runtime.compiled import Described, description_of, is_c
 from kseq.export.runtime.runners import Runner
 from kseq.export.runtime.sessions import open_session
 from kseq.export.runtime.worker import isolated
 from kseq.export.verify.verifier import Verdict
+
+_FIGURES = {
+    "flash_size": ("flash", "{:,} bytes of constants, and the code"),
+    "ram_size": ("RAM", "{:,} bytes of state and stack, on a microcontroller"),
+    "multiply_adds": ("multiply-adds", "{:,} a step"),
+}
 
 
 class Signature(NamedTuple):
@@ -104,11 +111,7 @@ class Report(Contents):
         return [
             *super()._rows(),
             *([("quantized", self.quantize)] if self.quantize else []),
-            *(
-                (label.replace("_", " "), value)
-                for label, value in self.details.items()
-                if label != "repairs"
-            ),
+            *labelled({label: value for label, value in self.details.items() if label != "repairs"}),
             *(("repair", repair) for repair in self.details.get("repairs", ())),
             ("verified on", f"{runs} (batch x steps)"),
             ("max error", f"{self.max_error:.2g} (tolerance {self.tolerance:g})"),
@@ -122,6 +125,15 @@ class Artifact(NamedTuple):
     content: bytes
     report: Report
     companions: Mapping[Path, bytes] = {}
+
+
+def labelled(details: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [
+        (_FIGURES[name][0], _FIGURES[name][1].format(value))
+        if name in _FIGURES
+        else (name.replace("_", " "), value)
+        for name, value in details.items()
+    ]
 
 
 def report_of(
@@ -140,11 +152,14 @@ def report_of(
 
 
 def contents_of(content: bytes, path: Path) -> Contents:
-    session = open_session(content)
+    """C is not compiled for this."""
+    session = Described(description_of(content)) if is_c(content) else open_session(content)
     signature = Signature(
         *({port.name: port for port in ports} for ports in (session.inputs, session.outputs))
     )
-    if flatbuffer.is_tflite(content):
+    if isinstance(session, Described):
+        kind, used = "C", list(Counter(session.description.operators).elements())
+    elif flatbuffer.is_tflite(content):
         model = flatbuffer.read(content)
         names = flatbuffer.operator_names(model)
         kind, used = (

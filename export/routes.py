@@ -3,13 +3,20 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from kseq.engine import Job, Operands, Result
+from kseq.export.c.reading import NO_INTEGER_FORM, unsupported
+from kseq.export.c.search import Printing
+from kseq.export.c.source import header_of
 from kseq.export.copies import on_tensorflow
 from kseq.export.errors import ExportError
+from kseq.export.headers import identifier
 from kseq.export.micro import interpreter, substitutes
+from kseq.export.micro.header import header, header_path
 from kseq.export.network import ir, versions
+from kseq.export.network.ids import without_wrapping
 from kseq.export.network.lowering import lower
 from kseq.export.onnx import converter as onnx_converter
 from kseq.export.options import INTEGER_MODES, Options
@@ -20,6 +27,8 @@ from kseq.export.quantize.rounding import Sparing
 from kseq.export.quantize.search import AsItIs, Integers, Search, Shrink, SmallWeights
 from kseq.export.quantize.tflite import with_small_weights
 from kseq.export.runtime import runners
+from kseq.export.runtime.compiled import description_of
+from kseq.export.runtime.worker import isolated
 from kseq.export.tflite import converter as tflite_converter
 from kseq.export.tflite import loop
 from kseq.export.trace.graph import Graph
@@ -36,6 +45,8 @@ class ExportRoute(NamedTuple):
     build: Build
     search: Callable[[bytes, Calibration | None], Search] = lambda content, _: AsItIs(content)
     opener: Opener = runners.open_bytes
+    # For a verified file: what the report says of it besides, and the files that go with it.
+    extras: Callable[[bytes, Path], tuple[dict[str, Any], dict[Path, bytes]]] = lambda content, path: ({}, {})
 
 
 def to_onnx(subject: Subject) -> ExportRoute:
@@ -51,6 +62,7 @@ def to_tflite(subject: Subject) -> ExportRoute:
     route = ExportRoute(
         on_tensorflow(_without_loops if micro or mode in INTEGER_MODES else tflite_converter.build)
     )
+    route = route._replace(extras=functools.partial(_for_tflite, micro))
     route = route._replace(opener=interpreter.open_bytes) if micro else route
     if not mode:
         return route._replace(search=lambda content, _: AsItIs(versions.declared(content)))
@@ -63,6 +75,39 @@ def to_tflite(subject: Subject) -> ExportRoute:
         return Integers(ir.read(content), data, mode, micro, _may_spare(options))
 
     return route._replace(search=integers)
+
+
+def to_c(subject: Subject) -> ExportRoute:
+    options = subject.options
+
+    def printing(content: bytes, data: Calibration | None) -> Search:
+        return Printing(
+            ir.read(content), identifier(options.path), options.quantize, data, _may_spare(options)
+        )
+
+    return ExportRoute(on_tensorflow(_for_printing), printing, extras=_for_c)
+
+
+def _for_tflite(micro: bool, content: bytes, path: Path) -> tuple[dict[str, Any], dict[Path, bytes]]:
+    details = {"least_runtime": versions.least_runtime(content)}
+    if not micro:
+        return details, {}
+    place, arena = header_path(path), isolated(interpreter.arena_size, content)
+    return details | {"arena_size": arena, "header": place}, {place: header(content, path, arena).encode()}
+
+
+def _for_c(content: bytes, path: Path) -> tuple[dict[str, Any], dict[Path, bytes]]:
+    place = path.with_suffix(".h")
+    return {**description_of(content).figures, "header": place}, {place: header_of(content)}
+
+
+def _for_printing(subject: Subject) -> bytes:
+    """In float, and in operators that C is printed for."""
+    integer, graph = subject.options.quantize == "int8", _unrolled(subject)
+    network = lower(ir.read(tflite_converter.convert(graph, subject.metadata)), False, integer)
+    if missing := unsupported(network, integer):
+        raise _no_kernel(graph, missing, subject.options)
+    return ir.write(without_wrapping(network))
 
 
 def _small_weights(subject: Subject, shrink: Shrink, content: bytes, data: Calibration | None) -> Search:
@@ -93,8 +138,9 @@ def _without_loops(subject: Subject) -> bytes:
 
 
 def _unrolled(subject: Subject) -> Graph:
-    micro, steps = bool(subject.options.target), 0
-    kind = "A file for TFLite Micro" if micro else "An integer file"
+    options, steps = subject.options, 0
+    alone = options.is_for_device
+    kind = "A C file" if options.is_c else "A file for TFLite Micro" if alone else "An integer file"
     if subject.timed and not subject.streaming and not subject.length:
         raise ExportError(
             f"{kind} has no loop, and {subject.model.name!r} takes sequences of any length. Pass "
@@ -106,16 +152,16 @@ def _unrolled(subject: Subject) -> Graph:
         length = getattr(operands.x, "shape", (None, 1))[1]
         steps += length or 0
         if length is None or steps > MOST_UNROLLED_STEPS:
-            other = "" if micro else ', or use `quantize="dynamic"`'
+            other = "" if alone else ', or use `quantize="dynamic"`'
             raise ExportError(
                 f"{kind} unrolls at most {MOST_UNROLLED_STEPS} steps, over all its layers and directions, "
                 f"and {subject.model.name!r} needs more, or a number that varies. Pass a shorter `length` "
                 f"or, if the model can stream, `streaming=True`{other}."
             )
-        return loop.unrolled(job, operands, projects_by_step=micro)
+        return loop.unrolled(job, operands, projects_by_step=alone)
 
     return subject.trace(
-        unrolled, 1 if micro else subject.batch, subject.call_frames if subject.streaming else subject.length
+        unrolled, 1 if alone else subject.batch, subject.call_frames if subject.streaming else subject.length
     )
 
 
@@ -130,6 +176,11 @@ def _no_kernel(graph: Graph, missing: set[str], options: Options) -> ExportError
     kind = f"An {options.quantize} file" if options.quantize else "A float file"
     where = " for TFLite Micro" if options.target else ""
     other = "leave `target` out" if options.target else 'use `quantize="dynamic"`'
+    if options.is_c:
+        is_for_integers = options.quantize == "int8" and missing <= NO_INTEGER_FORM
+        kind, other = (
+            ("An int8 C file", other) if is_for_integers else ("A C file", "export to TFLite or ONNX")
+        )
     return ExportError(
         f"{kind}{where} cannot hold {operators}. Write that layer with other operations, or {other}."
     )

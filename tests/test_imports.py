@@ -20,8 +20,8 @@ ORDERS = {
     "kseq.engine": "job passes step device backend reading plain pair recompute kernels xla cpu gpu dispatch "
     "tensorflow jax",
     "kseq.streaming": "errors hooks inputs framing watching recurrence rerouting graph timing stream",
-    "kseq.export": "errors options files network runtime trace tflite onnx micro quantize verify report "
-    "copies routes pipeline api cli",
+    "kseq.export": "errors options files network runtime headers trace tflite onnx micro quantize c verify "
+    "report copies routes pipeline api cli",
 }
 
 

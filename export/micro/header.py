@@ -1,8 +1,6 @@
 """The C header that goes with a TFLite Micro file: the file's bytes, its ports, and the device's loop."""
 
-import hashlib
 import math
-import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,18 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kseq.export import files
+from kseq.base.ports import STATE_IN
 from kseq.export.errors import ExportError
+from kseq.export.headers import c_string, c_type, check_own, identifier, pacing
 from kseq.export.micro.templates import HEADER
 from kseq.export.network import ir
 from kseq.export.network.ids import id_limits
-from kseq.export.runtime.runners import STATE_IN, paces_of, state_pairs
+from kseq.export.runtime.runners import state_pairs
 
 # MicroMutableOpResolver's methods that are not the operator's name in title case.
 _METHODS = {"CUMSUM": "CumSum", "PADV2": "PadV2"}
-_STORED_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
-_OWN_FIRST_LINE = re.compile(rb"(\xef\xbb\xbf)?/\* A (streaming )?model for TFLite Micro, written by kseq\.")
-_PLAIN_NAME = re.compile("[a-z][a-z0-9]*(_[a-z0-9]+)*")
+_OWN_FIRST_LINE = re.compile(rb"/\* A (streaming )?model for TFLite Micro, written by kseq\.")
 
 
 class _Slot(NamedTuple):
@@ -42,7 +39,7 @@ class _Slot(NamedTuple):
 
     @property
     def stored_type(self) -> str:
-        return _STORED_TYPES.get(self.value.dtype.name, f"{self.value.dtype.name}_t")
+        return c_type(self.value.dtype)
 
     @property
     def passed_type(self) -> str:
@@ -62,29 +59,8 @@ def header_path(path: Path) -> Path:
             f"{path.name!r} is the name that the C header will have. End the model's in .tflite."
         )
     destination = path.with_suffix(".h")
-    files.check_writable(destination)
-    try:
-        with destination.open("rb") as file:
-            is_foreign = not _OWN_FIRST_LINE.match(file.read(100))
-    except FileNotFoundError:
-        is_foreign = False
-    except OSError:
-        is_foreign = True
-    if is_foreign:
-        raise ExportError(
-            f"The C header of {path.name!r} would replace {str(destination)!r}, which kseq did not write. "
-            "Export under another name, or move that file."
-        )
+    check_own(destination, _OWN_FIRST_LINE, f"The C header of {path.name!r}")
     return destination
-
-
-def identifier(path: Path) -> str:
-    """What starts each name in the header. A file name that C cannot spell as it is gets a hash as well."""
-    if _PLAIN_NAME.fullmatch(path.stem):
-        return path.stem
-    words = re.findall("[a-z0-9]+", path.stem.lower())
-    words = words if words and words[0][0].isalpha() else ["model", *words]
-    return "_".join([*words, hashlib.sha256(os.fsencode(path.stem)).hexdigest()[:8]])
 
 
 def header(content: bytes, path: Path, arena: int) -> str:
@@ -112,7 +88,7 @@ def header(content: bytes, path: Path, arena: int) -> str:
         operators=_lines((f"(resolver).Add{_method(operator)}(); \\" for operator in operators), 4),
         types="\n".join(f"typedef {slot.stored_type} {name}_{key}_t;" for key, slot in ports.items()),
         sizes="\n".join(f"#define {name.upper()}_{key.upper()}_SIZE {s.size}" for key, s in ports.items()),
-        pacing=_pacing(name.upper(), network, outputs),
+        pacing=pacing(name.upper(), network, [slot.name for slot in outputs]),
         input_count=len(inputs),
         inputs=_tensors(inputs),
         output_count=len(outputs),
@@ -129,7 +105,9 @@ def header(content: bytes, path: Path, arena: int) -> str:
         parameters=", ".join(
             f"{'const ' * key.startswith('input')}{slot.passed_type}* {key}" for key, slot in ports.items()
         ),
-        described=_lines((f"*   {k}: {_string(s.name)}, {list(s.value.shape)}" for k, s in ports.items()), 3),
+        described=_lines(
+            (f"*   {k}: {c_string(s.name)}, {list(s.value.shape)}" for k, s in ports.items()), 3
+        ),
         feed=_lines(
             [
                 *_feed(name, inputs, id_limits(network)),
@@ -145,23 +123,6 @@ def header(content: bytes, path: Path, arena: int) -> str:
             4,
         ),
     )
-
-
-def _pacing(prefix: str, network: ir.Network, outputs: Sequence[_Slot]) -> str:
-    if "block" not in network.metadata:
-        return ""
-    paces, block = paces_of(network.metadata), network.inputs[network.metadata["timed"][0]].shape[1]
-    lines = [
-        "",
-        "/* A call takes BLOCK frames, and an output that is a sequence gives FRAMES. Its first DELAY",
-        " * frames after a reset are from before the start of the stream: drop them. */",
-        f"#define {prefix}_BLOCK {block}",
-    ]
-    for number, slot in enumerate(outputs):
-        if pace := paces.get(slot.name):
-            lines.append(f"#define {prefix}_OUTPUT_{number}_FRAMES {block * pace.rate}")
-            lines.append(f"#define {prefix}_OUTPUT_{number}_DELAY {pace.delay}")
-    return "\n".join([*lines, ""])
 
 
 def _slots(network: ir.Network) -> tuple[list[_Slot], list[_Slot], list[tuple[_Slot, _Slot]]]:
@@ -206,13 +167,7 @@ def _method(operator: str) -> str:
 
 
 def _entry(name: str, *fields: Any) -> str:
-    return f"{{{_string(name)}, {', '.join(map(str, fields))}}},"
-
-
-def _string(name: str) -> str:
-    # Octal escapes end after three digits, and leave no quote, trigraph or comment mark.
-    text = "".join(chr(b) if re.fullmatch(rb"[\w .-]", bytes([b])) else f"\\{b:03o}" for b in name.encode())
-    return f'"{text}"'
+    return f"{{{c_string(name)}, {', '.join(map(str, fields))}}},"
 
 
 def _bytes(content: bytes) -> str:

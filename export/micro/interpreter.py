@@ -10,7 +10,7 @@ import numpy as np
 from kseq.base.ports import Arrays
 from kseq.export.errors import ExportError
 from kseq.export.network import flatbuffer, ir
-from kseq.export.network.ids import id_limits
+from kseq.export.network.ids import check_ids, id_limits
 from kseq.export.runtime.runners import Runner
 from kseq.export.runtime.sessions import open_session
 
@@ -27,11 +27,7 @@ class MicroSession:
         self._id_limits = id_limits(ir.read(content)) if self.metadata else {}
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Arrays:
-        for name, rows in self._id_limits.items():
-            if (outside := ~((feed[name] >= 0) & (feed[name] < rows))).any():
-                raise ValueError(
-                    f"The input {name!r} takes ids from 0 to {rows - 1}. Received {feed[name][outside][0]}."
-                )
+        check_ids(feed, self._id_limits)
         for index, port in enumerate(self.inputs):
             self._interpreter.set_input(np.ascontiguousarray(feed[port.name]), index)
         self._interpreter.invoke()

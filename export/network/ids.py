@@ -1,6 +1,9 @@
-"""Keeps ids within their tables. Micro checks none, and reads whatever lies beside the table."""
+"""Keeps ids within their tables. Micro checks none, and would read whatever lies beside the table."""
 
 import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
 
 from kseq.export.network.building import Builder
 from kseq.export.network.ir import Network, Operator, Value, constant
@@ -17,6 +20,25 @@ def id_limits(network: Network) -> dict[str, int]:
         if operator.name == "GATHER" and (name := given.get(operator.inputs[1])):
             limits[name] = min(_rows(operator), limits.get(name, _rows(operator)))
     return limits
+
+
+def check_ids(feed: Mapping[str, np.ndarray], limits: Mapping[str, int]) -> None:
+    for name, rows in limits.items():
+        if (outside := ~((feed[name] >= 0) & (feed[name] < rows))).any():
+            raise ValueError(
+                f"The input {name!r} takes ids from 0 to {rows - 1}. Received {feed[name][outside][0]}."
+            )
+
+
+def without_wrapping(network: Network) -> Network:
+    """A negative id in an input no longer counts from the end of its table."""
+    given, operators = _sources(network), []
+    makers = {tensor: operator for operator in network.operators for tensor in operator.outputs}
+    for operator in network.operators:
+        if operator.name == "GATHER" and (plain := _before_wrapping(operator.inputs[1], makers)) in given:
+            operator = dataclasses.replace(operator, inputs=[operator.inputs[0], plain])
+        operators.append(operator)
+    return dataclasses.replace(network, operators=operators).pruned()
 
 
 def within_tables(network: Network, integer: bool) -> Network:

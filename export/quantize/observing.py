@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kseq.base.ports import Arrays, wrapped_rows
+from kseq.base.ports import STATE_IN, Arrays, wrapped_rows
 from kseq.export.errors import ExportError
 from kseq.export.network import ir
 from kseq.export.network.ir import Network, Operator, Value, constant, options
 from kseq.export.quantize.calibration import Calibration, rows
-from kseq.export.runtime.runners import STATE_IN, state_pairs
+from kseq.export.runtime.runners import state_pairs
 from kseq.export.runtime.sessions import open_session
 from kseq.export.runtime.worker import isolated
 

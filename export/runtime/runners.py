@@ -1,4 +1,4 @@
-"""Runs an exported file of either format: NumPy in and out, in float, with the state carried."""
+"""Runs an exported file of any format: NumPy in and out, in float, with the state carried."""
 
 import copy
 import os
@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from kseq.base.blocks import Blocks, Pace
-from kseq.base.ports import Arrays, Checker, Port, arguments_by_name
+from kseq.base.ports import STATE_IN, STATE_OUT, Arrays, Checker, Port, arguments_by_name
 from kseq.export.errors import ExportError
+from kseq.export.runtime.compiled import is_c
 from kseq.export.runtime.sessions import Session, open_session
-
-STATE_IN, STATE_OUT = "state_in_", "state_out_"
 
 
 class Runner:
@@ -155,10 +154,17 @@ class Runner:
 
 
 def load(path: str | os.PathLike[str], threads: int = 1) -> Runner:
-    """Opens a .tflite or .onnx file, whose runtime may use that many `threads`."""
+    """Opens a .tflite or .onnx file, whose runtime may use that many `threads`, or a .c file.
+
+    A .c file is a program, which this compiles and runs: load only one that you would build yourself.
+    """
     content = Path(path).read_bytes()
+    if Path(path).suffix.lower() in (".c", ".h") and not is_c(content):
+        raise ExportError(f"{os.fspath(path)!r} is not a file that `to_c` wrote, so it is not compiled.")
     try:
         return open_bytes(content, threads)
+    except ExportError as error:
+        raise ExportError(f"Cannot load {os.fspath(path)!r}. {error}") from None
     except Exception as error:  # Each runtime has its own errors.
         raise ExportError(
             f"{os.fspath(path)!r} is not a whole, valid TFLite or ONNX model. It may be cut short, or be "
@@ -187,7 +193,9 @@ def _encoded(port: Port, value: np.ndarray) -> np.ndarray:
     if not port.scale:
         return value
     limits = np.iinfo(port.dtype)
-    levels = np.rint(np.nan_to_num(value) / port.scale) + port.zero_point
+    value = value.astype("float64") if limits.bits > 16 else value
+    with np.errstate(over="ignore"):
+        levels = np.rint(np.nan_to_num(value) / port.scale) + port.zero_point
     return np.clip(levels, limits.min, limits.max).astype(port.dtype)
 
 

@@ -10,6 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from kseq.base.ports import Arrays, Port
 from kseq.export.network import flatbuffer
+from kseq.export.runtime.compiled import CSession, is_c
 
 
 class Session(Protocol):
@@ -21,7 +22,7 @@ class Session(Protocol):
 
 
 class LiteSession:
-    _shapes: list[tuple[int, ...]]  # Those that the interpreter has planned its memory for.
+    _shapes: list[tuple[int, ...]] | None  # Those that the interpreter has planned its memory for.
 
     def __init__(self, content: bytes, threads: int) -> None:
         self._content, self._threads, self._lock = content, threads, threading.Lock()
@@ -58,7 +59,7 @@ class LiteSession:
 
     def _open(self) -> None:
         self._interpreter = Interpreter(model_content=self._content, num_threads=self._threads)
-        self._shapes = []
+        self._shapes = None
 
 
 class OnnxSession:
@@ -81,6 +82,8 @@ class OnnxSession:
 
 
 def open_session(content: bytes, threads: int = 1) -> Session:
+    if is_c(content):
+        return CSession(content)
     return (LiteSession if flatbuffer.is_tflite(content) else OnnxSession)(content, threads)
 
 

@@ -10,13 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 import kseq
-from kseq.base.ports import Arrays, Port, by_name, name_outputs
+from kseq.base.ports import STATE_IN, STATE_OUT, Arrays, Port, by_name, name_outputs
 from kseq.base.walking import any_layer_has, call_for_inference
 from kseq.convert import twin_cell
 from kseq.engine.dispatch import JobRunner
 from kseq.export.errors import ExportError, as_export_error
 from kseq.export.options import Options
-from kseq.export.runtime.runners import STATE_IN, STATE_OUT
 from kseq.export.trace import substitutes
 from kseq.export.trace.graph import Graph, dtype_in_file, freeze
 from kseq.export.trace.reference import Reference

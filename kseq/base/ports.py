@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
+STATE_IN, STATE_OUT = "state_in_", "state_out_"  # What the names of a file's states start with
 
 
 class Port(NamedTuple):

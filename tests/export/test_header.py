@@ -17,7 +17,8 @@ from support import assert_close, normal, randomize
 import kseq
 from kseq import export
 from kseq.export import micro
-from kseq.export.micro.header import header, header_path, identifier
+from kseq.export.headers import identifier
+from kseq.export.micro.header import header, header_path
 from kseq.export.network import ir
 
 runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")

@@ -1,0 +1,1 @@
+"""Prints a network as plain C."""

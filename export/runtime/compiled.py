@@ -1,0 +1,190 @@
+"""A C file that kseq wrote, compiled for this machine and called like any other runtime."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import itertools
+import json
+import math
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kseq.base.ports import STATE_IN, STATE_OUT, Arrays, Port
+from kseq.export.errors import ExportError
+from kseq.export.network.ids import check_ids
+
+FIRST_LINE = "/* A model in plain C, written by kseq. */\n"
+OWN_FIRST_LINE = re.compile(re.escape(FIRST_LINE.strip().encode()))
+_MARK = b"\n/* For export.load: "
+_SEAL = re.compile(rb"(.*) ([0-9a-f]{64}) \*/\s*", re.DOTALL)
+_FORMAT = 1
+_ALIGNMENT = 64
+
+
+class Description(NamedTuple):
+    """What the file's last line says of it. Shapes are those of one step."""
+
+    name: str
+    inputs: list[Port]
+    outputs: list[Port]
+    states: list[Port]
+    metadata: dict[str, Any]
+    id_limits: dict[str, int]
+    figures: dict[str, int]
+    operators: dict[str, int]
+
+    def sealed(self, code: str) -> bytes:
+        """With no slash, no user's text can end the comment, and with no question mark none is a trigraph."""
+        text = (
+            json.dumps({"format": _FORMAT, **self._asdict()}).replace("/", r"\u002f").replace("?", r"\u003f")
+        )
+        content = code.encode() + _MARK + text.encode()
+        return content + f" {hashlib.sha256(content).hexdigest()} */\n".encode()
+
+
+def is_c(content: bytes) -> bool:
+    return bool(OWN_FIRST_LINE.match(content[:100].removeprefix(b"\xef\xbb\xbf")))
+
+
+def description_of(content: bytes) -> Description:
+    """Runs nothing."""
+    content = _as_written(content)
+    code, _, last = content.rpartition(_MARK)
+    seal = _SEAL.fullmatch(last)
+    if not seal or hashlib.sha256(code + _MARK + seal[1]).hexdigest().encode() != seal[2]:
+        raise ExportError(
+            "This C file was changed or cut short after kseq wrote it, so it is not run. Export it again."
+        )
+    fields = json.loads(seal[1])
+    if fields.pop("format") > _FORMAT:
+        raise ExportError("This C file is from a later kseq. Upgrade kseq to open it.")
+    for side in "inputs", "outputs", "states":
+        fields[side] = [Port(name, tuple(shape), *rest) for name, shape, *rest in fields[side]]
+    return Description(**fields)
+
+
+def compiler() -> list[str]:
+    """The one that `CC` names, the system's, or that of the `c` extra."""
+    if command := shlex.split(os.environ.get("CC", "")):
+        if not shutil.which(command[0]):
+            raise ExportError(
+                f"`CC` names the compiler {command[0]!r}, which is not there. Correct or unset it."
+            )
+        return command
+    if found := next(filter(shutil.which, ("cc", "gcc", "clang")), None):
+        return [found]
+    if importlib.util.find_spec("ziglang"):
+        return [sys.executable, "-m", "ziglang", "cc"]
+    raise ExportError(
+        'C is verified and run with a compiler, and there is none. Install one with `pip install "kseq[c]"`.'
+    )
+
+
+class Described:
+    """A session that cannot run. As in a streaming file of any format, states are ports and the length is free."""
+
+    def __init__(self, description: Description) -> None:
+        self.description, self.metadata = description, dict(description.metadata)
+        self._timed = self.metadata["timed"] if "block" in self.metadata else []
+        if self._timed:
+            self.metadata["block"] = next(p.shape[1] for p in description.inputs if p.name in self._timed)
+        self.inputs, self.outputs = (
+            [port.resized(1, None) if port.name in free else port for port in ports]
+            + [port._replace(name=prefix + port.name) for port in description.states]
+            for ports, free, prefix in (
+                (description.inputs, self._timed, STATE_IN),
+                (description.outputs, self.metadata["sequence_outputs"], STATE_OUT),
+            )
+        )
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> Arrays:
+        raise ExportError("This C file was not compiled. Open it with `export.load`.")
+
+
+class CSession(Described):
+    def __init__(self, content: bytes) -> None:
+        super().__init__(described := description_of(content))
+        self._call, size = _compiled(
+            _as_written(content), described.name, len(described.inputs + described.outputs)
+        )
+        memory = np.zeros(size + _ALIGNMENT, "uint8")
+        state = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        self._address, self._memory, self._lock = state.ctypes.data, memory, threading.Lock()
+        ends = itertools.accumulate(math.prod(p.shape) * np.dtype(p.dtype).itemsize for p in described.states)
+        self._states = [
+            (STATE_IN + port.name, STATE_OUT + port.name, part.view(port.dtype).reshape(port.shape))
+            for port, part in zip(described.states, np.split(state, list(ends)), strict=False)
+        ]
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> Arrays:
+        described, timed = self.description, self._timed
+        check_ids(feed, described.id_limits)
+        steps = feed[timed[0]].shape[1] // self.metadata["block"] if timed else 1
+        inputs = [
+            np.ascontiguousarray(
+                feed[p.name] if steps == 1 or p.name in timed else feed[p.name].repeat(steps, 0), p.dtype
+            )
+            for p in described.inputs
+        ]
+        if any(x.size != steps * math.prod(p.shape) for x, p in zip(inputs, described.inputs, strict=True)):
+            raise ValueError(
+                f"A step takes {list(map(str, described.inputs))}. Received {[x.shape for x in inputs]}."
+            )
+        outputs = [np.empty((steps, *port.shape), port.dtype) for port in described.outputs]
+        with self._lock:
+            for before, _, part in self._states:
+                part[:] = feed[before]
+            self._call(self._address, *[x.__array_interface__["data"][0] for x in (*inputs, *outputs)], steps)
+            results = {after: part.copy() for _, after, part in self._states}
+        for port, y in zip(described.outputs, outputs, strict=True):
+            is_sequence = port.name in self.metadata["sequence_outputs"]
+            results[port.name] = y.reshape(1, -1, *port.shape[2:]) if is_sequence else y[-1]
+        return results
+
+
+def _as_written(content: bytes) -> bytes:
+    """Git and editors may change its line ends, and mark its encoding."""
+    return content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+
+
+@functools.lru_cache(maxsize=2)  # An export opens one file several times.
+def _compiled(content: bytes, name: str, arrays: int) -> tuple[Any, int]:
+    """The file's `run`, and the size of its state."""
+    native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-O2"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        source, library = (
+            Path(folder, "model.c"),
+            Path(folder, "model.dll" if os.name == "nt" else "model.so"),
+        )
+        source.write_bytes(
+            content + f"size_t size_of_state(void) {{ return sizeof({name}_state); }}\n".encode()
+        )
+        command = compiler()
+        # Flags that come with `CC` are the last, so that they hold.
+        flags = [part for part in command[1:] if part.startswith("-") and part != "-m"]
+        arguments = ["-O2", native, "-shared", "-fPIC", *flags, str(source), "-o", str(library), "-lm"]
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise ExportError(
+                f"The compiler {shlex.join(command)} failed. Name another in `CC`. It says: {done.stderr.strip()[:600]}"
+            )
+        loaded = ctypes.CDLL(str(library))
+    run = getattr(loaded, f"{name}_run")
+    run.argtypes, loaded.size_of_state.restype = (
+        [ctypes.c_void_p] * (1 + arrays) + [ctypes.c_size_t],
+        ctypes.c_size_t,
+    )
+    return run, loaded.size_of_state()
