@@ -13,7 +13,7 @@ import numpy as np
 from kseq.export.c.graph import TESTS, Interval, Node, Step
 from kseq.export.c.weighing import Precision
 
-MOST_LEVELS = 32512  # As in the library
+MOST_LEVELS = 2**14  # Of an operand. With one bit more, it would not split into two signed bytes.
 _ROOM = {16: 4, 32: 64}  # By bits: the range of a port, a state or an operand, over the peak in calibration
 _CAP, _STEEP_CAP = 16, 256  # The same for any other node. A quiet input takes a quotient far.
 _STEEP = {"div", "rsqrt", "exp", "pow"}

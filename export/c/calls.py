@@ -125,7 +125,7 @@ class Printer:
 
     def definitions(self) -> list[str]:
         return [
-            "\n".join(block(f"static void {name}({', '.join(parameters)})", lines))
+            "\n".join(block(f"KSEQ_STAGE void {name}({', '.join(parameters)})", lines))
             for (parameters, lines), name in self.functions.items()
         ]
 

@@ -47,7 +47,7 @@ class Fixed:
         bits, shift = self._storage(buffer)
         if buffer not in self._bounds.stored:
             return f"*({pointer}) = {self._fit(value, self._shift(node), buffer, is_held=buffer is node)};"
-        held = _rounded(value, shift - self._shift(node), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+        held = _rounded(value, shift - self._shift(node), bits)
         return f"*({pointer}) = (int{bits}_t){held};"
 
     def computed(self, node: Node, operands: Sequence[str]) -> str:
@@ -87,7 +87,8 @@ class Fixed:
 
         if op in ("tanh", "erf", "logistic"):
             bits = {"tanh": 20, "erf": 21, "logistic": 19}[op] - shift
-            y = f"kseq_odd({table('erf' if op == 'erf' else 'tanh')}, {_rounded(x, bits, -(2**24), 2**24) if bits > 0 else _shifted(x, bits)})"
+            place = f"{_shifted(x, min(bits, 0))}, {min(max(bits, 0), _FRACTION)}"
+            y = f"kseq_odd({table('erf' if op == 'erf' else 'tanh')}, {place})"
             return self._fit(f"({2**29} + ({y} >> 1))" if op == "logistic" else y, 30, node)
         if op in ("sin", "cos"):
             angle = times(x, 2 / math.pi, _FRACTION - shift) + f" + {2**_FRACTION}" * (op == "cos")
@@ -147,7 +148,7 @@ class Fixed:
 
     def rounding(self, buffer: Node, node: Node, matrix: Matrix, x: str, q: str, unit: str) -> list[str]:
         bits = self._bounds.operand_shift(node) - self._storage(buffer)[1]
-        level = _rounded(f"({x})[k]", bits, -MOST_LEVELS, MOST_LEVELS)
+        level = _rounded(f"({x})[k]", bits, MOST_LEVELS.bit_length())
         return [*loop("k", matrix.values.shape[1], [f"({q})[k] = (int16_t){level};"]), f"{unit} = 0;"]
 
     def _shift(self, node: Node) -> int:
@@ -164,7 +165,7 @@ class Fixed:
             value, shift = (_shifted64 if is_wide else _shifted)(value, own - shift), own
         if node in self._bounds.saturating and not is_held:
             limit = max(math.ceil(peak(self._bounds.intervals[node]) * 2.0**shift), 1)
-            value = f"kseq_clamp{'64' * is_wide}({value}, {-limit}, {limit - 1})"
+            value = f"kseq_clamp64({value}, {-limit}, {limit - 1})" if is_wide else _rounded(value, 0, limit.bit_length())
         elif is_wide:
             value = f"(int32_t)({value})"
         return _shifted(value, own - shift)
@@ -190,9 +191,9 @@ def _shifted64(value: str, bits: int) -> str:
     return f"({value} >> {min(-bits, 63)})" if bits < 0 else f"({value})"
 
 
-def _rounded(value: str, bits: int, low: int, high: int) -> str:
-    """Shifted to the nearest integer, and held from `low` to `high`."""
-    ends = f"{literal(low, 'int32')}, {high}"
-    if bits > 0:
-        return f"kseq_clamp64({value} * ((int64_t)1 << {min(bits, 31)}), {ends})"
-    return f"kseq_clamp({f'(kseq_add({_shifted(value, bits + 1)}, 1) >> 1)' if bits else value}, {ends})"
+def _rounded(value: str, shift: int, bits: int) -> str:
+    """Shifted to the nearest integer, and held within so many bits."""
+    if shift > 0:
+        return _shifted(f"KSEQ_HELD({value}, {max(bits - shift, 1)})", min(shift, bits - 1))
+    nearest = _shifted(f"kseq_add({value}, {2 ** min(-shift - 1, 30)})", shift) if shift else value
+    return f"KSEQ_HELD({nearest}, {bits})"

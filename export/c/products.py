@@ -11,8 +11,7 @@ from kseq.export.c.schedule import bundles_of, tile_of
 from kseq.export.c.stages import Stage
 from kseq.export.c.text import block, loop, offset, times
 
-_WIDEST_TILE, _VECTOR_BYTES = 64, 64
-_SUMS_BYTES = 4 * _WIDEST_TILE
+_WIDEST_TILE = 64
 _PAIRED = [0, 2, 1, 3]  # See the library.
 
 
@@ -97,7 +96,6 @@ def fused(function: CFunction, stage: Stage, ahead: Container[View]) -> list[str
                     block("if (KSEQ_SPAN == 1)", rounding) if view in ahead else rounding
                 )
     function.stack += sum(4 * min(gates.size, tile_of(stage)) * len(gates.nodes) for gates in bundles)
-    function.stack += _SUMS_BYTES * bool(rounded)
 
     def tile(first: str | int, count: int) -> list[str]:
         lines, pointers, done = [], {}, 0
@@ -198,7 +196,7 @@ def _of_rows(
             rounding = _rounding(
                 function, gates.terms[term][1], matrix, offset(x, times("r", x_step)), "q", "r"
             )
-            function.stack = _SUMS_BYTES
+            function.stack = 0
             own, x = _operand(function, "q", matrix, "KSEQ_ROWS") + loop("r", "count", rounding), "q"
             stack = max(stack, function.stack)
 

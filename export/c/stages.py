@@ -1,6 +1,7 @@
 """Fuses a step's nodes into stages, each of which is one nest of loops."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator
 
 from kseq.export.c.gates import is_row_product
@@ -62,6 +63,9 @@ class Fuser:
         nodes = step.nodes()
         ends = {new for _, new in (*step.states.values(), *step.outputs.values())}
         roots = _roots(nodes)
+        self._alike = defaultdict(list)
+        for node in filter(_fuses, nodes):
+            self._alike[node.size, *node.operands].append(node)
         for node in nodes:
             if node in roots and node not in ends:
                 self._compute(node)
@@ -103,6 +107,9 @@ class Fuser:
             if not waiting:
                 break
             self._compute(waiting[0])
+        if stage.products and stage.is_loop:  # Gates that are needed later ride along on the same operands.
+            alike = (other for node in stage.products for other in self._alike[node.size, *node.operands])
+            stage.nodes[:0] = [n for n in dict.fromkeys(alike) if n not in self.makers and n not in stage.nodes]
         self.stages.append(stage)
         self.makers |= dict.fromkeys(stage.nodes, stage)
 

@@ -21,6 +21,14 @@ KSEQ_INLINE int32_t kseq_abs(int32_t x) { return x < 0 ? kseq_sub(0, x) : x; }
 KSEQ_INLINE int32_t kseq_clamp(int32_t x, int32_t low, int32_t high) { return x < low ? low : x > high ? high : x; }
 
 
+/* Held within what so many bits can hold. */
+#if KSEQ_THUMB && defined(__ARM_FEATURE_SAT) && (defined(__clang__) || __GNUC__ >= 10)
+#define KSEQ_HELD(x, bits) ((int32_t)__builtin_arm_ssat(x, bits))
+#else
+#define KSEQ_HELD(x, bits) kseq_clamp(x, (int32_t) - ((int64_t)1 << ((bits) - 1)), (int32_t)(((int64_t)1 << ((bits) - 1)) - 1))
+#endif
+
+
 KSEQ_INLINE int32_t kseq_clamp64(int64_t x, int32_t low, int32_t high) {
   return x < low ? low : x > high ? high : (int32_t)x;
 }
@@ -38,10 +46,10 @@ KSEQ_INLINE int32_t kseq_curve(const uint16_t *table, int32_t place) {
 }
 
 
-/* An odd function that has reached 1 at the end of its table. */
-KSEQ_INLINE int32_t kseq_odd(const uint16_t *table, int32_t x) {
+/* An odd function that has reached 1 at the end of its table. The place is x, shifted left by `bits`. */
+KSEQ_INLINE int32_t kseq_odd(const uint16_t *table, int32_t x, int bits) {
   const uint32_t size = x < 0 ? 0u - (uint32_t)x : (uint32_t)x;
-  const int32_t y = size >> 23 ? (int32_t)1 << 30 : kseq_curve(table, (int32_t)size);
+  const int32_t y = KSEQ_RARELY(size >= (uint32_t)1 << (23 - bits)) ? (int32_t)1 << 30 : kseq_curve(table, (int32_t)(size << bits));
   return x < 0 ? -y : y;
 }
 
@@ -77,3 +85,9 @@ KSEQ_INLINE void kseq_scale(const int32_t *sums, const int32_t *scales, int32_t 
   (void)unit;
   for (int j = 0; j < width; j++) y[j] = kseq_add(start[j], (int32_t)((int64_t)sums[j] * scales[j] >> 32));
 }
+/* The same for the sums in a, b, c and d, with the scales at t, the start at q, and y at y. Those move on. */
+#define KSEQ_SCALE_2(a, b)                                                                                  \
+  "ldrd %[u], %[v], [%[t]], #8\n ldr %[x], [%[q]], #4\n smmla %[u], %[" #a "], %[u], %[x]\n"                \
+  "ldr %[x], [%[q]], #4\n smmla %[v], %[" #b "], %[v], %[x]\n strd %[u], %[v], [%[y]], #8\n"
+#define KSEQ_SCALE_4 KSEQ_SCALE_2(a, b) KSEQ_SCALE_2(c, d)
+#define KSEQ_SCALE_4_NEEDS : "cc"

@@ -51,35 +51,39 @@ KSEQ_INLINE void kseq_multiply(const float *w, int depth, int width, const float
 }
 #else
 #if KSEQ_THUMB && defined(__ARM_FP)
-/* One instruction loads eight weights. A Cortex-M4 takes two cycles to multiply and then add, and three to fuse them. */
-#define KSEQ_EIGHT(back, a, b, c, d, e, f, g, h)                                                                     \
-  __asm__("vldmia %8" back ", {s0-s7}\n vmul.f32 s0, s0, %9\n vmul.f32 s1, s1, %9\n vmul.f32 s2, s2, %9\n"           \
-          "vmul.f32 s3, s3, %9\n vmul.f32 s4, s4, %9\n vmul.f32 s5, s5, %9\n vmul.f32 s6, s6, %9\n"                  \
-          "vmul.f32 s7, s7, %9\n vadd.f32 %0, %0, s0\n vadd.f32 %1, %1, s1\n vadd.f32 %2, %2, s2\n"                  \
-          "vadd.f32 %3, %3, s3\n vadd.f32 %4, %4, s4\n vadd.f32 %5, %5, s5\n vadd.f32 %6, %6, s6\n"                  \
-          "vadd.f32 %7, %7, s7"                                                                                      \
-          : "+t"(a), "+t"(b), "+t"(c), "+t"(d), "+t"(e), "+t"(f), "+t"(g), "+t"(h), "+r"(row)                        \
-          : "t"(value)                                                                                               \
-          : "s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7")
-#define KSEQ_SIXTEEN                                                \
-  value = *next++;                                                  \
-  KSEQ_EIGHT("!", s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]);  \
-  KSEQ_EIGHT("", s[8], s[9], s[10], s[11], s[12], s[13], s[14], s[15]); \
-  row += 4 * (uintptr_t)(width - 8)
+/* Eight columns, whose sums are in the registers a to h. A Cortex-M4 takes two cycles to multiply and then add, and
+   three to fuse them. */
+#define KSEQ_EIGHT(back, x, a, b, c, d, e, f, g, h)                                                              \
+  "vldmia %[w]" back ", {s0-s7}\n vmul.f32 s0, s0, " #x "\n vmul.f32 s1, s1, " #x "\n vmul.f32 s2, s2, " #x "\n" \
+  "vmul.f32 s3, s3, " #x "\n vmul.f32 s4, s4, " #x "\n vmul.f32 s5, s5, " #x "\n vmul.f32 s6, s6, " #x "\n"      \
+  "vmul.f32 s7, s7, " #x "\n vadd.f32 " #a ", " #a ", s0\n vadd.f32 " #b ", " #b ", s1\n"                        \
+  "vadd.f32 " #c ", " #c ", s2\n vadd.f32 " #d ", " #d ", s3\n vadd.f32 " #e ", " #e ", s4\n"                    \
+  "vadd.f32 " #f ", " #f ", s5\n vadd.f32 " #g ", " #g ", s6\n vadd.f32 " #h ", " #h ", s7\n"
+#define KSEQ_LAST_EIGHT(x) KSEQ_EIGHT("", x, s24, s25, s26, s27, s28, s29, s30, s31) "add %[w], %[w], %[gap]\n"
+#define KSEQ_SIXTEEN(x) KSEQ_EIGHT("!", x, s16, s17, s18, s19, s20, s21, s22, s23) KSEQ_LAST_EIGHT(x)
+#define KSEQ_ONE_BY_ONE(columns) "3: vldmia %[x]!, {s8}\n" columns(s8) "4: cmp %[x], %[end]\n bne 3b\n"
+#define KSEQ_COLUMNS_OF(code, skipped)                                                                           \
+  __asm__ volatile(code                                                                                          \
+                   : [w] "+r"(row), [x] "+r"(next)                                                               \
+                   : [start] "r"(start + j), [y] "r"(y + j), [gap] "r"(4 * (width - skipped)), [end] "r"(x + depth), \
+                     [fours] "r"(x + (depth & ~3))                                                               \
+                   : "cc", "memory", "s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8", "s9", "s10", "s11",   \
+                     "s16", "s17", "s18", "s19", "s20", "s21", "s22", "s23", "s24", "s25", "s26", "s27", "s28",  \
+                     "s29", "s30", "s31")
 #endif
 KSEQ_APART void kseq_multiply(const float *w, int depth, int width, const float *x, const float *start, float *y) {
   int j = 0;
-#ifdef KSEQ_SIXTEEN
+#if defined(KSEQ_EIGHT) && defined(__OPTIMIZE__)
   for (; j + 16 <= width; j += 16) {
-    const float *next = x;
-    uintptr_t row = (uintptr_t)(w + j);
-    float s[16], value;
-    KSEQ_UNROLL
-    for (int i = 0; i < 16; i++) s[i] = start[j + i];
-    for (int k = depth / 4; k; k--) { KSEQ_SIXTEEN; KSEQ_SIXTEEN; KSEQ_SIXTEEN; KSEQ_SIXTEEN; }
-    for (int k = depth % 4; k; k--) { KSEQ_SIXTEEN; }
-    KSEQ_UNROLL
-    for (int i = 0; i < 16; i++) y[j + i] = s[i];
+    const float *row = w + j, *next = x;
+    KSEQ_COLUMNS_OF("vldmia %[start], {s16-s31}\n b 2f\n 1: vldmia %[x]!, {s8-s11}\n" KSEQ_SIXTEEN(s8) KSEQ_SIXTEEN(s9)
+                    KSEQ_SIXTEEN(s10) KSEQ_SIXTEEN(s11) "2: cmp %[x], %[fours]\n bne 1b\n b 4f\n"
+                    KSEQ_ONE_BY_ONE(KSEQ_SIXTEEN) "vstmia %[y], {s16-s31}", 8);
+  }
+  if (j + 8 <= width) {
+    const float *row = w + j, *next = x;
+    KSEQ_COLUMNS_OF("vldmia %[start], {s24-s31}\n" KSEQ_ONE_BY_ONE(KSEQ_LAST_EIGHT) "vstmia %[y], {s24-s31}", 0);
+    j += 8;
   }
 #endif
   for (; j + 4 <= width; j += 4) {

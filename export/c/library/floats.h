@@ -178,7 +178,7 @@ KSEQ_INLINE kseq_real kseq_within(kseq_real x, float limit) {
 #if KSEQ_LANES > 1
   return kseq_minimum(kseq_maximum(x, kseq_all(-limit)), kseq_all(limit));
 #else
-  if (kseq_abs(x) > limit) return kseq_of_bits((kseq_bits_of(x) & 0x80000000u) | kseq_bits_of(limit));
+  if (KSEQ_RARELY(kseq_abs(x) > limit)) return x < 0 ? -limit : limit;
   return x;
 #endif
 }
@@ -188,39 +188,52 @@ KSEQ_INLINE kseq_real kseq_within(kseq_real x, float limit) {
 #define KSEQ_ROUNDER 12582912.0f
 
 
-/* 2 to the power of x, as two factors, for x from -127 to 128. The polynomials here are minimax fits. */
-KSEQ_INLINE kseq_real kseq_power_of_2(kseq_real x, kseq_real *whole) {
-  const kseq_bits rounded = kseq_bits_of(x + kseq_all(KSEQ_ROUNDER));
-  const kseq_real f = x - kseq_of_whole((kseq_whole)(rounded - 0x4b400000u));
-#if KSEQ_QUICK
-  kseq_real y = kseq_mul_add(f, kseq_all(0.0550090218f), kseq_all(0.242211312f));
-  y = kseq_mul_add(f, y, kseq_all(0.693282956f));
+/* Keeps -ffast-math from cancelling a rounding. */
+#if KSEQ_X86
+#define KSEQ_AS_IT_IS(x) __asm__("" : "+v"(x))
 #else
-  kseq_real y = kseq_mul_add(f, kseq_all(0.00132647387f), kseq_all(0.00967151667f));
-  y = kseq_mul_add(f, y, kseq_all(0.0555073375f));
-  y = kseq_mul_add(f, y, kseq_all(0.24022242f));
-  y = kseq_mul_add(f, y, kseq_all(0.693146978f));
+#define KSEQ_AS_IT_IS(x) __asm__("" : "+t"(x))
 #endif
-  *whole = kseq_of_bits((rounded << 23) + 0x3f800000u);
-  return kseq_mul_add(f, y, kseq_all(1.0f));
+
+
+/* 2 to the power of x is whole * over / under, for x from -127 to 128. The quotient is Pade's. */
+KSEQ_INLINE kseq_real kseq_power_of_2(kseq_real x, kseq_real *over, kseq_real *under) {
+  const kseq_real rounder = kseq_all(KSEQ_ROUNDER + 127);
+  kseq_real rounded = x + rounder, f, even, odd;
+#if KSEQ_X86 || (KSEQ_THUMB && defined(__ARM_FP))
+  KSEQ_AS_IT_IS(rounded);
+  f = rounded - rounder;
+  KSEQ_AS_IT_IS(f);
+#else
+  f = kseq_of_whole((kseq_whole)(kseq_bits_of(rounded) - 0x4b40007fu));
+#endif
+  f = x - f;
+#if KSEQ_QUICK
+  even = kseq_mul_add(f, f, kseq_all(24.9764278f)), odd = kseq_all(8.65617025f);
+#else
+  even = kseq_mul_add(f * f, kseq_all(17.3123405f), kseq_all(360.333685f)), odd = f * f + kseq_all(124.882139f);
+#endif
+  *over = even + f * odd, *under = even - f * odd;
+  return kseq_of_bits(kseq_bits_of(rounded) << 23);
 }
 
 
 KSEQ_INLINE kseq_real kseq_exp(kseq_real x) {
-  kseq_real whole;
+  kseq_real over, under;
   x = kseq_minimum(kseq_maximum(x * kseq_all(1.44269504f), kseq_all(-127.0f)), kseq_all(128.0f));
-  x = kseq_power_of_2(x, &whole);
-  return x * whole;
+  x = kseq_power_of_2(x, &over, &under);
+  return over / under * x;
 }
 
 
 KSEQ_INLINE kseq_real kseq_logistic(kseq_real x) {
-  kseq_real whole;
-  x = kseq_power_of_2(kseq_within(x * kseq_all(-1.44269504f), 125.0f), &whole);
-  return kseq_all(1.0f) / kseq_mul_add(x, whole, kseq_all(1.0f));
+  kseq_real over, under;
+  x = kseq_power_of_2(kseq_within(x * kseq_all(-1.44269504f), 116.0f), &over, &under);
+  return under / kseq_mul_add(x, over, under);
 }
 
 
+/* Minimax fits of a quotient. */
 KSEQ_INLINE kseq_real kseq_tanh(kseq_real given) {
 #if KSEQ_QUICK
   const kseq_real x = kseq_within(given, 5.048f), s = x * x;
@@ -228,12 +241,21 @@ KSEQ_INLINE kseq_real kseq_tanh(kseq_real given) {
   const kseq_real q = kseq_mul_add(s, kseq_all(0.0129038508f), kseq_all(0.435847877f));
   return x * kseq_mul_add(s, p, kseq_all(1.0f)) / kseq_mul_add(s, q, kseq_all(1.0f));
 #else
+#if KSEQ_LANES > 1
   const kseq_real x = kseq_within(given, 9.1f), s = x * x;
+#else
+  const kseq_real x = given, s = x * x;
+#endif
   kseq_real p = kseq_mul_add(s, kseq_all(1.34198224e-08f), kseq_all(2.06612627e-05f));
   kseq_real q = kseq_mul_add(s, kseq_all(7.80472951e-07f), kseq_all(0.000329103838f));
   p = kseq_mul_add(s, kseq_mul_add(s, p, kseq_all(0.00349899607f)), kseq_all(0.133839803f));
   q = kseq_mul_add(s, kseq_mul_add(s, q, kseq_all(0.0258902064f)), kseq_all(0.467173017f));
-  return kseq_within(kseq_mul_add(x * s, p, x) / kseq_mul_add(s, q, kseq_all(1.0f)), 1.0f);
+  p = kseq_mul_add(x * s, p, x) / kseq_mul_add(s, q, kseq_all(1.0f));
+#if KSEQ_LANES > 1
+  return kseq_within(p, 1.0f);
+#else
+  return KSEQ_RARELY(s > 58.0f) ? kseq_within(x, 1.0f) : p; /* Up to there, no rounding takes it past 1. */
+#endif
 #endif
 }
 
@@ -329,47 +351,83 @@ KSEQ_INLINE kseq_real kseq_cleared(kseq_real x) {
 }
 
 
-/* Rounds an operand to at most `levels` units, and gives the unit. NaN and infinity give themselves. */
-static float kseq_round(const float *x, int depth, float levels, int16_t *q) {
-  kseq_whole tops = (kseq_whole)kseq_bits_of(kseq_all(0.0f));
-  kseq_real top, factor;
-  for (int k = 0; k < depth; k += KSEQ_LANES) {
-    const kseq_whole size = (kseq_whole)(kseq_bits_of(kseq_load(x + k, depth - k)) & 0x7fffffffu);
-    tops = (kseq_whole)KSEQ_PICK(size > tops, size, tops);
-  }
-  top = kseq_of_bits((kseq_bits)tops);
+/* An operand of no more units also splits into two signed bytes. */
+#define KSEQ_MOST_LEVELS 32512
+
+
+/* Rounds an operand to at most `levels` units, and gives the unit. Sizes are compared as integers, so that a NaN or
+   an infinity reaches the unit, and through it the result. */
 #if KSEQ_LANES > 1
 #define KSEQ_LARGER(a, b) KSEQ_PICK((kseq_whole)a > (kseq_whole)b, a, b)
-  KSEQ_FOLD(KSEQ_LARGER, top);
-#endif
-  factor = KSEQ_PICK(top > kseq_all(1e-30f), kseq_all(levels) / top, kseq_all(0.0f));
+KSEQ_INLINE float kseq_round(const float *x, int depth, float levels, int16_t *q) {
+  typedef int16_t kseq_shorts __attribute__((vector_size(2 * KSEQ_LANES)));
+  kseq_real top = kseq_all(0.0f), factor;
   for (int k = 0; k < depth; k += KSEQ_LANES) {
-    const kseq_bits rounded = kseq_bits_of(kseq_mul_add(kseq_load(x + k, depth - k), factor, kseq_all(KSEQ_ROUNDER)));
-#if KSEQ_LANES > 1
-    typedef int16_t kseq_shorts __attribute__((vector_size(2 * KSEQ_LANES)));
-    const kseq_shorts narrow = __builtin_convertvector(rounded, kseq_shorts);
-    __builtin_memcpy(q + k, &narrow, sizeof narrow);
-#else
-    q[k] = (int16_t)(uint16_t)rounded;
-#endif
+    const kseq_real size = kseq_abs(kseq_load(x + k, depth - k));
+    top = KSEQ_LARGER(size, top);
   }
-  return KSEQ_LANE(top, 0) * (1.0f / levels);
+  KSEQ_FOLD(KSEQ_LARGER, top);
+  factor = kseq_all(levels) / kseq_maximum(top, kseq_all(1e-30f));
+  for (int k = 0; k < depth; k += KSEQ_LANES) {
+    const kseq_real rounded = kseq_mul_add(kseq_load(x + k, depth - k), factor, kseq_all(KSEQ_ROUNDER));
+    const kseq_shorts narrow = __builtin_convertvector(kseq_bits_of(rounded), kseq_shorts);
+    __builtin_memcpy(q + k, &narrow, sizeof narrow);
+  }
+  return top[0] * (1.0f / levels);
 }
+#else
+#if KSEQ_THUMB && defined(__ARM_FP) && defined(__ARM_FEATURE_DSP)
+#define KSEQ_TOP_1(a) "cmp %[t], %[" #a "], lsl #1\n it lo\n lsllo %[t], %[" #a "], #1\n"
+#define KSEQ_TOP_2 "ldrd %[a], %[b], [%[x]], #8\n" KSEQ_TOP_1(a) KSEQ_TOP_1(b)
+#define KSEQ_ROUND_2(u, v, a, b)                                                                                   \
+  "vmul.f32 " #u ", " #u ", %[f]\n vmul.f32 " #v ", " #v ", %[f]\n vadd.f32 " #u ", " #u ", %[r]\n"                \
+  "vadd.f32 " #v ", " #v ", %[r]\n vmov %[" #a "], %[" #b "], " #u ", " #v "\n pkhbt %[" #a "], %[" #a "], %[" #b "], lsl #16\n"
+#define KSEQ_ROUND_4(s, t, u, v) KSEQ_ROUND_2(s, t, a, c) KSEQ_ROUND_2(u, v, b, c) "strd %[a], %[b], [%[q]], #8\n"
+#define KSEQ_ROUND_8 "vldmia %[x]!, {s0-s7}\n" KSEQ_ROUND_4(s0, s1, s2, s3) KSEQ_ROUND_4(s4, s5, s6, s7)
+#endif
+KSEQ_APART float kseq_round(const float *x, int depth, float levels, int16_t *q) {
+  const float *const end = x + depth, *next = x;
+  uint32_t top = 0, size;
+  float factor;
+#ifdef KSEQ_ROUND_8
+  const float *const eights = x + (depth & ~7);
+  uint32_t a, b, c;
+  while (next != eights)
+    __asm__(KSEQ_TOP_2 KSEQ_TOP_2 KSEQ_TOP_2 KSEQ_TOP_2 : [t] "+r"(top), [x] "+r"(next), [a] "=&r"(a), [b] "=&r"(b) : : "cc", "memory");
+#endif
+  while (next != end) size = kseq_bits_of(*next++) << 1, top = size > top ? size : top;
+  factor = levels / kseq_maximum(kseq_of_bits(top >> 1), 1e-30f);
+#ifdef KSEQ_ROUND_8
+  while (x != eights)
+    __asm__ volatile(KSEQ_ROUND_8
+                     : [x] "+r"(x), [q] "+r"(q), [a] "=&r"(a), [b] "=&r"(b), [c] "=&r"(c)
+                     : [f] "t"(factor), [r] "t"(KSEQ_ROUNDER)
+                     : "memory", "s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7");
+#endif
+  while (x != end) *q++ = (int16_t)(uint16_t)kseq_bits_of(*x++ * factor + KSEQ_ROUNDER);
+  return kseq_of_bits(top >> 1) / levels;
+}
+#endif
 
 
 typedef float kseq_sum;
 
 
 KSEQ_INLINE void kseq_scale(const int32_t *sums, const float *scales, float unit, int width, const float *start, float *y) {
-  for (int block = 0; block < width; block += 4 * KSEQ_LANES) {
-    KSEQ_UNROLL
-    for (int part = 0; part < 4; part++) {
-      const int j = block + part * KSEQ_LANES;
-      kseq_whole sum;
-      if (j < width) {
-        KSEQ_LIBC(memcpy)(&sum, sums + j, sizeof sum);
-        kseq_store(y + j, kseq_mul_add(kseq_of_whole(sum), kseq_load(scales + j, width - j) * kseq_all(unit), kseq_load(start + j, width - j)), width - j);
-      }
-    }
+  for (int j = 0; j < width; j += KSEQ_LANES) {
+    const kseq_real scale = kseq_load(scales + j, width - j) * kseq_all(unit);
+    kseq_whole sum;
+    KSEQ_LIBC(memcpy)(&sum, sums + j, sizeof sum);
+    kseq_store(y + j, kseq_mul_add(kseq_of_whole(sum), scale, kseq_load(start + j, width - j)), width - j);
   }
 }
+#if KSEQ_THUMB && defined(__ARM_FP)
+/* The same for the sums in a, b, c and d, with the scales at t, the start at q, and y at y. Those move on. */
+#define KSEQ_SCALE_4                                                                                             \
+  "vmov s0, s1, %[a], %[b]\n vmov s2, s3, %[c], %[d]\n vldmia %[t]!, {s4-s7}\n vldmia %[q]!, {s8-s11}\n"         \
+  "vcvt.f32.s32 s0, s0\n vcvt.f32.s32 s1, s1\n vcvt.f32.s32 s2, s2\n vcvt.f32.s32 s3, s3\n"                      \
+  "vmul.f32 s4, s4, %[k]\n vmul.f32 s5, s5, %[k]\n vmul.f32 s6, s6, %[k]\n vmul.f32 s7, s7, %[k]\n"              \
+  "vmul.f32 s0, s0, s4\n vmul.f32 s1, s1, s5\n vmul.f32 s2, s2, s6\n vmul.f32 s3, s3, s7\n"                      \
+  "vadd.f32 s0, s0, s8\n vadd.f32 s1, s1, s9\n vadd.f32 s2, s2, s10\n vadd.f32 s3, s3, s11\n vstmia %[y]!, {s0-s3}\n"
+#define KSEQ_SCALE_4_NEEDS , [k] "t"(unit) : "cc", "s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7", "s8", "s9", "s10", "s11"
+#endif

@@ -34,12 +34,14 @@
 #endif
 #ifdef __GNUC__
 #define KSEQ_LIBC(name) __builtin_##name
+#define KSEQ_RARELY(test) __builtin_expect(test, 0)
 #define KSEQ_ALIGNED __attribute__((aligned(4 * KSEQ_LANES)))
 #define KSEQ_APART static __attribute__((noinline, unused))
 #else
 #include <math.h>
 #include <string.h>
 #define KSEQ_LIBC(name) name
+#define KSEQ_RARELY(test) (test)
 #define KSEQ_ALIGNED
 #define KSEQ_APART static
 #endif
@@ -59,6 +61,14 @@
 #endif
 
 
+/* On a small stack, the arrays of one stage must not stay there while another runs. */
+#if KSEQ_LANES > 1
+#define KSEQ_STAGE static
+#else
+#define KSEQ_STAGE KSEQ_APART
+#endif
+
+
 #define KSEQ_LEAST(a, b) ((a) < (b) ? (a) : (b))
 
 
@@ -68,10 +78,6 @@
 
 /* The 16-bit places that a rounded operand takes. */
 #define KSEQ_ROOM(depth) (KSEQ_LANES > 1 ? ((depth) + 15) / 16 * 16 + 16 : ((depth) + 3) / 4 * 4)
-
-
-/* No operand is rounded to more, so it also splits into two signed bytes. */
-#define KSEQ_MOST_LEVELS 32512
 
 
 KSEQ_INLINE ptrdiff_t kseq_row(int64_t id, int32_t rows) { return id < 0 ? 0 : id < rows ? (ptrdiff_t)id : rows - 1; }

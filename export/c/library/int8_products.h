@@ -102,43 +102,62 @@ KSEQ_INLINE void kseq_tile(const int8_t *w, int depth, int width, const int16_t 
 }
 #else
 #if KSEQ_THUMB && defined(__ARM_FEATURE_DSP)
-#define KSEQ_COLUMN(sum, w) \
+#define KSEQ_COLUMN(sum, w)                                        \
   "sxtb16 %[t], %[" #w "]\n sxtb16 %[" #w "], %[" #w "], ror #8\n" \
   "smlad %[" #sum "], %[t], %[x], %[" #sum "]\n smlad %[" #sum "], %[" #w "], %[y], %[" #sum "]\n"
-/* Sixteen multiply-adds in nineteen instructions. */
-#define KSEQ_QUAD(advance)                                                                                    \
-  __asm__ volatile("ldrd %[x], %[y], [%[q]], #8\n ldrd %[u], %[v], [%[w], #8]\n" KSEQ_COLUMN(c, u) KSEQ_COLUMN(d, v) \
-          "ldrd %[u], %[v], [%[w]]" advance "\n" KSEQ_COLUMN(a, u) KSEQ_COLUMN(b, v)                          \
-          : [a] "+r"(a), [b] "+r"(b), [c] "+r"(c), [d] "+r"(d), [w] "+r"(row), [q] "+r"(next), [x] "=&r"(x),  \
-            [y] "=&r"(y), [u] "=&r"(u), [v] "=&r"(v), [t] "=&r"(t)                                            \
-          :                                                                                                   \
-          : "memory")
+/* Sixteen multiply-adds in 19 instructions of four bytes. */
+#define KSEQ_QUAD(advance)                                                                           \
+  "ldrd %[x], %[y], [%[q]], #8\n ldrd %[u], %[v], [%[w], #8]\n" KSEQ_COLUMN(c, u) KSEQ_COLUMN(d, v)  \
+  "ldrd %[u], %[v], [%[w]]" advance "\n" KSEQ_COLUMN(a, u) KSEQ_COLUMN(b, v)
+#define KSEQ_QUADS(advance) KSEQ_QUAD(advance) KSEQ_QUAD(advance) KSEQ_QUAD(advance) KSEQ_QUAD(advance)
+#define KSEQ_SUMS(code, ...)                                                                            \
+  __asm__ volatile(code                                                                                 \
+                   : [a] "+r"(a), [b] "+r"(b), [c] "+r"(c), [d] "+r"(d), [w] "+r"(row), [q] "+r"(next), \
+                     [t] "=&r"(t), [x] "=&r"(x0), [y] "=&r"(x1), [u] "=&r"(u), [v] "=&r"(v)             \
+                   : __VA_ARGS__)
+/* A whole tile, four columns at a time. Each enters the eight turns so far in that the depth comes out even. */
+#define KSEQ_WHOLE(advance)                                                                                      \
+  KSEQ_SUMS("2: ldrd %[q], %[t], [%[f], #16]\n movs %[a], #0\n movs %[b], #0\n movs %[c], #0\n movs %[d], #0\n"  \
+            "add pc, %[t]\n nop.n\n 1:" KSEQ_QUADS(advance) KSEQ_QUADS(advance)                                  \
+            "ldrd %[t], %[x], [%[f], #24]\n cmp %[q], %[t]\n bne 1b\n"                                           \
+            "ldrd %[t], %[q], [%[f]]\n ldrd %[y], %[w], [%[f], #8]\n cmp %[w], %[x]\n add %[w], %[w], #16\n"     \
+            KSEQ_SCALE_4 "strd %[t], %[q], [%[f]]\n strd %[y], %[w], [%[f], #8]\n bne 2b",                       \
+            [f] "r"(frame) KSEQ_SCALE_4_NEEDS, "memory")
 #endif
-KSEQ_APART void kseq_tile(const int8_t *w, int depth, int width, const int16_t *q, int32_t *sums) {
+KSEQ_APART void kseq_tile(const int8_t *w, const kseq_sum *scales, int depth, int width, const int16_t *q, kseq_sum unit,
+                          const kseq_sum *start, kseq_sum *y) {
   const int stride = (width + 3) / 4 * 16;
   const int16_t *const end = q + KSEQ_ROOM(depth);
-#ifdef KSEQ_QUAD
-  const int16_t *const middle = width == 64 ? q + KSEQ_ROOM(depth) % 16 : end;
-  for (const int8_t *const last = w + stride; w < last; w += 16, sums += 4) {
-    uintptr_t row = (uintptr_t)w;
-    const int16_t *next = q;
-    int32_t a = 0, b = 0, c = 0, d = 0, x, y, u, v, t;
-    while (next != middle) {
-      KSEQ_QUAD("");
-      row += stride;
-    }
-    while (next != end) { KSEQ_QUAD(", #256"); KSEQ_QUAD(", #256"); KSEQ_QUAD(", #256"); KSEQ_QUAD(", #256"); }
-    sums[0] = a, sums[1] = b, sums[2] = c, sums[3] = d;
+  int j = 0;
+#if defined(KSEQ_SUMS) && defined(__OPTIMIZE__)
+  int32_t a = 0, b = 0, c = 0, d = 0, t, x0, x1, u, v;
+  uintptr_t row = (uintptr_t)w;
+  const int16_t *next = q;
+#ifdef KSEQ_SCALE_4
+  if (width == 64 || width == 32) {
+    uintptr_t frame[8] = {(uintptr_t)scales, (uintptr_t)start, (uintptr_t)y, row,
+                          (uintptr_t)q, (0u - (unsigned)(end - q) / 4) % 8 * 76, (uintptr_t)end, row + (unsigned)stride - 16};
+    if (width == 64) KSEQ_WHOLE(", #256");
+    else KSEQ_WHOLE(", #128");
+    return;
   }
-#else
-  for (int j = 0; j < width; j++) {
+#endif
+  for (; j < width; j += 4) {
+    a = b = c = d = 0;
+    for (row = (uintptr_t)(w + 4 * j), next = q; next != end; row += (unsigned)stride) KSEQ_SUMS(KSEQ_QUAD(""), : "memory");
+    {
+      const int32_t sums[4] = {a, b, c, d};
+      kseq_scale(sums, scales + j, unit, KSEQ_LEAST(width - j, 4), start + j, y + j);
+    }
+  }
+#endif
+  for (; j < width; j++) {
     int32_t sum = 0;
     ptrdiff_t at = 4 * j;
     for (const int16_t *x = q; x != end; x += 4, at += stride)
       sum += w[at] * x[0] + w[at + 2] * x[1] + w[at + 1] * x[2] + w[at + 3] * x[3];
-    sums[j] = sum;
+    kseq_scale(&sum, scales + j, unit, 1, start + j, y + j);
   }
-#endif
 }
 #endif
 
@@ -179,12 +198,7 @@ KSEQ_INLINE void kseq_arrange(int16_t *q, int depth, int is_coarse) {
 
 
 /* y = start + q w, for one tile and several rows. */
-#if KSEQ_LANES > 1
-KSEQ_INLINE
-#else
-KSEQ_APART
-#endif
-void kseq_multiply8(const int8_t *w, const kseq_sum *scales, int depth, int width, const int16_t *q, const kseq_sum *units,
+KSEQ_INLINE void kseq_multiply8(const int8_t *w, const kseq_sum *scales, int depth, int width, const int16_t *q, const kseq_sum *units,
                     int is_coarse, const kseq_sum *start, int start_step, kseq_sum *y, int y_step, int rows) {
 #if KSEQ_LANES > 1
   int32_t sums[4 * 64] KSEQ_ALIGNED;
@@ -198,9 +212,7 @@ void kseq_multiply8(const int8_t *w, const kseq_sum *scales, int depth, int widt
     kseq_scale(sums, scales, units[r], width, start + r * start_step, y + r * y_step);
   }
 #else
-  int32_t sums[64];
   (void)is_coarse, (void)start_step, (void)y_step, (void)rows;
-  kseq_tile(w, depth, width, q, sums);
-  kseq_scale(sums, scales, *units, width, start, y);
+  kseq_tile(w, scales, depth, width, q, *units, start, y);
 #endif
 }
