@@ -89,6 +89,7 @@ class Recording:
         self.outputs: list[TracedValue] = []
         self.place = LayerName("", "")
         self.scope: Callable[[], Any] = contextlib.nullcontext
+        self._fills: dict[TracedValue, TracedValue] = {}
 
     def add(self, node: TracedOp) -> Sequence[TracedValue]:
         node.place, node.scope = self.place, self.scope
@@ -103,10 +104,17 @@ class Recording:
 
     def operand(self, value: TracedValue) -> TracedValue:
         """An array of one number is read as a broadcast, whichever way its backend chose to store it."""
+        if value in self._fills:
+            return self.broadcast("constant", self._fills[value], value.shape)
         array = value.constant
         if not isinstance(array, np.ndarray) or array.size < 2 or not (array == array.flat[0]).all():
             return value
         return self.broadcast("constant", constant(array.flat[0], value.dtype), value.shape)
+
+    def filled(self, number: TracedValue, shape: Sequence[int]) -> TracedValue:
+        """Read as a constant of one number is. Which of the two `tf.zeros` makes depends on its size."""
+        self._fills[value := TracedValue(tuple(shape), number.dtype)] = number
+        return value
 
     def reshape(self, name: str, x: TracedValue, shape: Sequence[int]) -> TracedValue:
         return self.add(TracedOp(name, "reshape", [x], [TracedValue(tuple(shape), x.dtype)]))[0]

@@ -252,8 +252,10 @@ class _Reader:
         match name:
             case "Reshape" | "ExpandDims" | "Squeeze":
                 return [recording.reshape(name, self._operand(op.inputs[0]), shape)]
-            case "BroadcastTo" | "Fill":
-                return [recording.broadcast(name, self._operand(op.inputs[name == "Fill"]), shape)]
+            case "BroadcastTo":
+                return [recording.broadcast(name, self._operand(op.inputs[0]), shape)]
+            case "Fill":
+                return [recording.filled(self._operand(op.inputs[1]), shape)]
             case "ZerosLike" | "OnesLike":
                 return [recording.broadcast(name, constant(name == "OnesLike", result.dtype), shape)]
             case "Tile":
