@@ -131,4 +131,4 @@ class Floats:
 
     def rounding(self, buffer: Node, node: Node, matrix: Matrix, x: str, q: str, unit: str) -> list[str]:
         levels = "127" if matrix.is_coarse else "KSEQ_MOST_LEVELS"
-        return [f"{unit} = kseq_round({x}, {matrix.values.shape[1]}, {levels}, {q});"]
+        return [f"{unit} = kseq_round({x}, {matrix.depth}, {levels}, {q});"]

@@ -65,7 +65,7 @@ class Bounds:
             self.saturating.add(node)
         self.intervals[node], self.shifts[node] = proved, shift_for(peak(proved), 2**_TOP_BIT)
         if node.op == "product":  # Its multipliers are fractions of 32 bits.
-            units = (m.scales.max() * 2.0 ** -self.operand_shift(x.node) for x, m in _terms(node))
+            units = (m.scales.max() * 2.0 ** -self.operand_shift(x.node) for x, m in node.terms)
             self.shifts[node] = min(self.shifts[node], shift_for(max(units), 0.49))
 
     def operand_shift(self, node: Node) -> int:
@@ -91,7 +91,7 @@ class Bounds:
             return -(2.0 ** (bits - 1 - shift)), 2.0 ** (bits - 1 - shift)
         if node.op == "product":
             size = np.abs(node.data.bias).astype(float)
-            for (x, matrix), interval in zip(_terms(node), operands, strict=True):
+            for (x, matrix), interval in zip(node.terms, operands, strict=True):
                 largest = min(peak(interval), MOST_LEVELS * 2.0 ** -self.operand_shift(x.node))
                 size += np.abs(matrix.values, dtype=float).sum(1) * matrix.scales * largest
             return -size.max(), size.max()
@@ -109,10 +109,6 @@ def peak(interval: Interval) -> float:
 
 def shift_for(size: float, most: float) -> int:
     return math.floor(math.log2(most / max(size, _TINY)))
-
-
-def _terms(product: Node) -> list:
-    return list(zip(product.operands, product.data.matrices, strict=True))
 
 
 def _of_function(op: str, operands: Sequence[Interval]) -> Interval:

@@ -9,7 +9,7 @@ from kseq.export.c import loops, products
 from kseq.export.c.arithmetic import Arithmetic
 from kseq.export.c.functions import CFunction
 from kseq.export.c.graph import Node, Step
-from kseq.export.c.schedule import Schedule
+from kseq.export.c.schedule import Schedule, width_ahead
 from kseq.export.c.stages import Stage
 from kseq.export.c.text import Constants, block, loop, offset, times
 from kseq.export.headers import c_type
@@ -50,7 +50,7 @@ class Printer:
         self._starts: dict[Stage, int] = {}
         for stage, views in schedule.ahead.items():
             self._starts[stage] = self._widths[stage.phase]
-            self._widths[stage.phase] += -(-products.width_ahead(stage, views) // 16) * 16
+            self._widths[stage.phase] += width_ahead(stage, views)
 
     def span(self) -> list[str]:
         """Takes `count` steps, from the step `done` on."""
@@ -79,6 +79,9 @@ class Printer:
             function.extras.append("const kseq_sum *ahead")
             place = offset(times("t", self._widths[stage.phase]), self._starts[stage])
             extras.append(f"ahead + (KSEQ_SPAN > 1 ? {place} : 0)")
+        if products.zigzags(stage, ahead):
+            function.extras.append("int is_odd")
+            extras.append("(int)(done + (size_t)t) & 1")
         self.stack = max(self.stack, function.stack)
         outputs = [self._ports[view.node] for _, view in stage.stores if view.node.op == "output"]
         return self._called(function, "t", extras)._replace(guard="".join(outputs))

@@ -149,7 +149,7 @@ class Fixed:
     def rounding(self, buffer: Node, node: Node, matrix: Matrix, x: str, q: str, unit: str) -> list[str]:
         bits = self._bounds.operand_shift(node) - self._storage(buffer)[1]
         level = _rounded(f"({x})[k]", bits, MOST_LEVELS.bit_length())
-        return [*loop("k", matrix.values.shape[1], [f"({q})[k] = (int16_t){level};"]), f"{unit} = 0;"]
+        return [*loop("k", matrix.depth, [f"({q})[k] = (int16_t){level};"]), f"{unit} = 0;"]
 
     def _shift(self, node: Node) -> int:
         self._bounds.add(node)  # Copies are made while stages are fused.
@@ -165,7 +165,11 @@ class Fixed:
             value, shift = (_shifted64 if is_wide else _shifted)(value, own - shift), own
         if node in self._bounds.saturating and not is_held:
             limit = max(math.ceil(peak(self._bounds.intervals[node]) * 2.0**shift), 1)
-            value = f"kseq_clamp64({value}, {-limit}, {limit - 1})" if is_wide else _rounded(value, 0, limit.bit_length())
+            value = (
+                f"kseq_clamp64({value}, {-limit}, {limit - 1})"
+                if is_wide
+                else _rounded(value, 0, limit.bit_length())
+            )
         elif is_wide:
             value = f"(int32_t)({value})"
         return _shifted(value, own - shift)

@@ -63,7 +63,7 @@ def _absorb(total: Node, own: list[View]) -> None:
     products = [view.node for view in own if is_row_product(view.node) and view.size == total.size]
     biases = [x.node.data[x.places()].ravel() for x in total.operands if x.node.op == "constant"]
     if products and len(products) + len(biases) == 2:
-        terms = [term for p in products for term in zip(p.operands, p.data.matrices, strict=True)]
+        terms = [term for p in products for term in p.terms]
         terms.sort(key=lambda term: term[0].node.op != "input")  # What needs no state is done meanwhile.
         total.op, total.operands = "product", [view for view, _ in terms]
         total.data = Weights([matrix for _, matrix in terms], sum(biases, sum(p.data.bias for p in products)))

@@ -41,6 +41,11 @@ class Node:
     def is_elementwise(self) -> bool:
         return self.op not in {*GIVEN, "reduce", "join", "product"}
 
+    @property
+    def terms(self) -> list[tuple["View", "Matrix"]]:
+        """Of a product."""
+        return list(zip(self.operands, self.data.matrices, strict=True))
+
     def view(self, shape: Sequence[int] | None = None, offset: int = 0) -> "View":
         shape = (self.size,) if shape is None else tuple(shape)
         return View(self, offset, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
@@ -115,6 +120,15 @@ class Matrix(NamedTuple):
     values: np.ndarray
     scales: np.ndarray | None = None
     is_coarse: bool = False  # Whether its operand is rounded to 8 bits, and not to 16
+
+    @property
+    def depth(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def kind(self) -> bool | None:
+        """The same for matrices that take an operand in the same form."""
+        return None if self.scales is None else self.is_coarse
 
     def part(self, columns: slice) -> "Matrix":
         return Matrix(self.values[columns], None if self.scales is None else self.scales[columns], self[2])

@@ -10,10 +10,8 @@ from kseq.export.c.arithmetic import expression, of_integers
 from kseq.export.c.functions import CFunction
 from kseq.export.c.graph import Node, View
 from kseq.export.c.stages import Stage, has_integers
-from kseq.export.c.text import literal, loop, offset, times
+from kseq.export.c.text import WIDEST_VECTOR, literal, loop, offset, times
 from kseq.export.headers import c_type
-
-_WIDEST = 16  # Lanes
 
 
 class Axis(NamedTuple):
@@ -57,7 +55,7 @@ def loops(function: CFunction, stage: Stage) -> list[str]:
 
 
 def lanes_of(size: int, name: str) -> str:
-    return f"{size} - {name}" if size % _WIDEST else "KSEQ_LANES"
+    return f"{size} - {name}" if size % WIDEST_VECTOR else "KSEQ_LANES"
 
 
 def has_lanes(function: CFunction, stage: Stage, axis: Axis) -> bool:
@@ -82,7 +80,7 @@ def _in_lanes(function: CFunction, stage: Stage, axes: Sequence[Axis], run: int)
 
 
 def _nested(axes: Sequence[Axis], lanes: Axis | None, lines: list[str]) -> list[str]:
-    for axis in sorted(reversed(axes), key=lambda axis: axis != lanes):
+    for axis in sorted(axes, key=lambda axis: (axis != lanes, axis.unit)):
         lines = loop(axis.name, axis.size, lines, "KSEQ_LANES" if axis == lanes else 1)
     return lines
 

@@ -13,12 +13,14 @@ import numpy as np
 
 from kseq.export.c.graph import GIVEN, Node, Step, View
 from kseq.export.c.stages import Fuser, Stage
+from kseq.export.c.text import WIDEST_VECTOR
+from kseq.export.c.tiles import tile_of
 
 LONGEST_SPAN, _SHORTEST_SPAN = 16, 4
 _SPAN_BYTES = 64 * 1024  # Of stack, for all the steps of a span
 _LEAST_AHEAD = 1024  # Weights
 _MOST_STAGES = 400  # A step of more is an unrolled window.
-_TILE, _ROOMY = 64, 256  # A buffer of so many values is worth aligning.
+_ROOMY = 256  # A buffer of so many values is worth aligning.
 
 
 class Place(NamedTuple):
@@ -51,7 +53,7 @@ def scheduled(step: Step, is_stream: bool, stored_as: Callable[[Node], np.dtype]
     _set_phases(stages, ahead, fuser.results)
     widths = Counter[int]()
     for stage, views in ahead.items():
-        widths[stage.phase] += sum(p.size for p in stage.products if views.intersection(p.operands))
+        widths[stage.phase] += width_ahead(stage, views)
     passed = _places(_in_order(stages), ahead, stored_as)[1]
     step_bytes = 4 * max(widths.values(), default=0) + sum(
         n * t.itemsize for (a, t), n in passed.items() if a == "passed"
@@ -69,18 +71,10 @@ def scheduled(step: Step, is_stream: bool, stored_as: Callable[[Node], np.dtype]
     return Schedule(stages, span, ahead, aliases, *_places(stages, ahead, stored_as, aliases))
 
 
-def tile_of(stage: Stage) -> int:
-    """The values of each product that a stage computes at a time."""
-    return _TILE // max(map(len, bundles_of(stage))) // 16 * 16
-
-
-def bundles_of(stage: Stage) -> list[list[Node]]:
-    """Products of the same operands share their loops, up to four of them."""
-    alike = defaultdict(list)
-    for node in stage.products:
-        kinds = ((matrix.scales is None, matrix.is_coarse) for matrix in node.data.matrices)
-        alike[*node.operands, *kinds].append(node)
-    return [nodes[start : start + 4] for nodes in alike.values() for start in range(0, len(nodes), 4)]
+def width_ahead(stage: Stage, ahead: set[View]) -> int:
+    """The sums that are made ahead for a stage, in whole vectors."""
+    width = sum(node.size for node in stage.products if ahead.intersection(node.operands))
+    return width + -width % WIDEST_VECTOR
 
 
 def _in_order(stages: list[Stage]) -> list[Stage]:
@@ -191,7 +185,7 @@ def _places(
     for node, (first, *_, last) in ((node, [at[0], *at]) for node, at in touches.items()):
         key = "work" if stages[first].phase == stages[last].phase else "passed", stored_as(node)
         taken[key] = live = sorted(buffer for buffer in taken[key] if buffer[2] >= first)
-        offset, unit = 0, 16 if node.size >= _ROOMY else 1
+        offset, unit = 0, WIDEST_VECTOR if node.size >= _ROOMY else 1
         for start, end, _ in live:
             if offset + node.size <= start:
                 break

@@ -232,7 +232,7 @@ def _id_check(number: int, ids: Node, rows: int) -> list[str]:
 def _multiply_adds(step: Step) -> int:
     def count(node: Node) -> int:
         if node.op == "product":
-            return node.size * sum(matrix.values.shape[1] for matrix in node.data.matrices)
+            return node.size * sum(matrix.depth for matrix in node.data.matrices)
         is_dot = node.op == "reduce" and node.data == "add" and node.operands[0].node.op == "mul"
         return node.operands[0].size * is_dot if is_dot else 0
 

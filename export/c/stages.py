@@ -109,7 +109,9 @@ class Fuser:
             self._compute(waiting[0])
         if stage.products and stage.is_loop:  # Gates that are needed later ride along on the same operands.
             alike = (other for node in stage.products for other in self._alike[node.size, *node.operands])
-            stage.nodes[:0] = [n for n in dict.fromkeys(alike) if n not in self.makers and n not in stage.nodes]
+            stage.nodes[:0] = [
+                n for n in dict.fromkeys(alike) if n not in self.makers and n not in stage.nodes
+            ]
         self.stages.append(stage)
         self.makers |= dict.fromkeys(stage.nodes, stage)
 
@@ -175,7 +177,7 @@ def _roots(nodes: list[Node]) -> set[Node]:
 def _fuses(product: Node) -> bool:
     if not is_row_product(product):
         return False
-    return sum(m.values.shape[1] for m in product.data.matrices if m.scales is not None) <= _DEEPEST_FUSED
+    return sum(m.depth for m in product.data.matrices if m.scales is not None) <= _DEEPEST_FUSED
 
 
 def _is_fusable(reader: Node, view: View) -> bool:

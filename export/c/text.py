@@ -9,6 +9,7 @@ import numpy as np
 
 from kseq.export.headers import c_type
 
+WIDEST_VECTOR = 16  # The lanes of any form
 _NAMES = re.compile(r"\b(?:kseq|KSEQ)_\w+")
 _COMMENTS = re.compile(r"/\*.*?\*/", re.DOTALL)
 

@@ -128,31 +128,38 @@ class CSession(Described):
             (STATE_IN + port.name, STATE_OUT + port.name, part.view(port.dtype).reshape(port.shape))
             for port, part in zip(described.states, np.split(state, list(ends)), strict=False)
         ]
+        self._inputs = [
+            (p.name, np.dtype(p.dtype), math.prod(p.shape), p.name in self._timed) for p in described.inputs
+        ]
+        sequences = self.metadata["sequence_outputs"]
+        self._outputs = [(p.name, np.dtype(p.dtype), p.shape, p.name in sequences) for p in described.outputs]
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Arrays:
-        described, timed = self.description, self._timed
-        check_ids(feed, described.id_limits)
-        steps = feed[timed[0]].shape[1] // self.metadata["block"] if timed else 1
-        inputs = [
-            np.ascontiguousarray(
-                feed[p.name] if steps == 1 or p.name in timed else feed[p.name].repeat(steps, 0), p.dtype
+        check_ids(feed, self.description.id_limits)
+        steps = feed[self._timed[0]].shape[1] // self.metadata["block"] if self._timed else 1
+        arrays, results = [], {}
+        for name, dtype, size, is_timed in self._inputs:
+            x = np.ascontiguousarray(feed[name] if is_timed else feed[name].repeat(steps, 0), dtype)
+            if x.size != steps * size:
+                raise ValueError(f"The input {name!r} takes {size} values a step. Received shape {x.shape}.")
+            arrays.append(x)
+        for name, dtype, shape, is_sequence in self._outputs:
+            arrays.append(
+                np.empty((1, steps * shape[1], *shape[2:]) if is_sequence else (steps, *shape), dtype)
             )
-            for p in described.inputs
-        ]
-        if any(x.size != steps * math.prod(p.shape) for x, p in zip(inputs, described.inputs, strict=True)):
-            raise ValueError(
-                f"A step takes {list(map(str, described.inputs))}. Received {[x.shape for x in inputs]}."
-            )
-        outputs = [np.empty((steps, *port.shape), port.dtype) for port in described.outputs]
+            results[name] = arrays[-1] if is_sequence else arrays[-1][-1]
         with self._lock:
             for before, _, part in self._states:
-                part[:] = feed[before]
-            self._call(self._address, *[x.__array_interface__["data"][0] for x in (*inputs, *outputs)], steps)
-            results = {after: part.copy() for _, after, part in self._states}
-        for port, y in zip(described.outputs, outputs, strict=True):
-            is_sequence = port.name in self.metadata["sequence_outputs"]
-            results[port.name] = y.reshape(1, -1, *port.shape[2:]) if is_sequence else y[-1]
+                part[...] = feed[before]
+            self._call(self._address, *map(_pointer, arrays), steps)
+            for _, after, part in self._states:
+                results[after] = part.copy()
         return results
+
+
+def _pointer(array: np.ndarray) -> Any:
+    """The quick way takes only what can be written."""
+    return ctypes.byref(ctypes.c_char.from_buffer(array)) if array.flags.writeable else array.ctypes
 
 
 def _as_written(content: bytes) -> bytes:

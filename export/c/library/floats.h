@@ -3,6 +3,8 @@
 typedef float kseq_real __attribute__((vector_size(4 * KSEQ_LANES)));
 typedef uint32_t kseq_bits __attribute__((vector_size(4 * KSEQ_LANES)));
 typedef int32_t kseq_whole __attribute__((vector_size(4 * KSEQ_LANES)));
+KSEQ_LOOSE(kseq_real);
+KSEQ_LOOSE(kseq_whole);
 #define KSEQ_LANE(x, lane) (x)[lane]
 #define KSEQ_PICK(test, a, b) ((kseq_real)(((kseq_bits)(test) & (kseq_bits)(a)) | (~(kseq_bits)(test) & (kseq_bits)(b))))
 KSEQ_INLINE kseq_bits kseq_bits_of(kseq_real x) { return (kseq_bits)x; }
@@ -12,6 +14,8 @@ KSEQ_INLINE kseq_real kseq_of_whole(kseq_whole x) { return __builtin_convertvect
 typedef float kseq_real;
 typedef uint32_t kseq_bits;
 typedef int32_t kseq_whole;
+typedef float kseq_real_loose;
+typedef int32_t kseq_whole_loose;
 #define KSEQ_LANE(x, lane) (x)
 #define KSEQ_PICK(test, a, b) ((test) ? (a) : (b))
 KSEQ_INLINE kseq_bits kseq_bits_of(kseq_real x) {
@@ -56,10 +60,7 @@ KSEQ_INLINE kseq_real kseq_all(float x) {
 /* The first `count` lanes. The others are 0. */
 KSEQ_INLINE kseq_real kseq_load(const float *from, int count) {
   kseq_real x = kseq_all(0.0f);
-  if (KSEQ_LANES == 1 || count >= KSEQ_LANES) {
-    KSEQ_LIBC(memcpy)(&x, from, sizeof x);
-    return x;
-  }
+  if (KSEQ_LANES == 1 || count >= KSEQ_LANES) return *(const kseq_real_loose *)from;
 #if KSEQ_LANES == 16
   if (count == 8) return _mm512_maskz_broadcast_f32x8(0xff, _mm256_loadu_ps(from));
   return _mm512_maskz_loadu_ps((__mmask16)((1u << count) - 1), from);
@@ -80,10 +81,12 @@ KSEQ_INLINE void kseq_store(float *to, kseq_real x, int count) {
   (void)count;
   *to = x;
 #else
-  if (count >= KSEQ_LANES) __builtin_memcpy(to, &x, sizeof x);
-  else if (count == KSEQ_LANES / 2) __builtin_memcpy(to, &x, sizeof x / 2);
+  if (count >= KSEQ_LANES) *(kseq_real_loose *)to = x;
 #if KSEQ_LANES == 16
+  else if (count == 8) _mm256_storeu_ps(to, _mm512_maskz_extractf32x8_ps(0xff, x, 0));
   else if (count > 1) _mm512_mask_storeu_ps(to, (__mmask16)((1u << count) - 1), x);
+#elif KSEQ_LANES == 8
+  else if (count == 4) _mm_storeu_ps(to, _mm256_castps256_ps128(x));
 #endif
   else {
     KSEQ_UNROLL
@@ -360,7 +363,7 @@ KSEQ_INLINE kseq_real kseq_cleared(kseq_real x) {
 #if KSEQ_LANES > 1
 #define KSEQ_LARGER(a, b) KSEQ_PICK((kseq_whole)a > (kseq_whole)b, a, b)
 KSEQ_INLINE float kseq_round(const float *x, int depth, float levels, int16_t *q) {
-  typedef int16_t kseq_shorts __attribute__((vector_size(2 * KSEQ_LANES)));
+  typedef int16_t kseq_shorts __attribute__((vector_size(2 * KSEQ_LANES), aligned(2), may_alias));
   kseq_real top = kseq_all(0.0f), factor;
   for (int k = 0; k < depth; k += KSEQ_LANES) {
     const kseq_real size = kseq_abs(kseq_load(x + k, depth - k));
@@ -370,8 +373,7 @@ KSEQ_INLINE float kseq_round(const float *x, int depth, float levels, int16_t *q
   factor = kseq_all(levels) / kseq_maximum(top, kseq_all(1e-30f));
   for (int k = 0; k < depth; k += KSEQ_LANES) {
     const kseq_real rounded = kseq_mul_add(kseq_load(x + k, depth - k), factor, kseq_all(KSEQ_ROUNDER));
-    const kseq_shorts narrow = __builtin_convertvector(kseq_bits_of(rounded), kseq_shorts);
-    __builtin_memcpy(q + k, &narrow, sizeof narrow);
+    *(kseq_shorts *)(q + k) = __builtin_convertvector(kseq_bits_of(rounded), kseq_shorts);
   }
   return top[0] * (1.0f / levels);
 }
@@ -416,8 +418,7 @@ typedef float kseq_sum;
 KSEQ_INLINE void kseq_scale(const int32_t *sums, const float *scales, float unit, int width, const float *start, float *y) {
   for (int j = 0; j < width; j += KSEQ_LANES) {
     const kseq_real scale = kseq_load(scales + j, width - j) * kseq_all(unit);
-    kseq_whole sum;
-    KSEQ_LIBC(memcpy)(&sum, sums + j, sizeof sum);
+    const kseq_whole sum = *(const kseq_whole_loose *)(sums + j);
     kseq_store(y + j, kseq_mul_add(kseq_of_whole(sum), scale, kseq_load(start + j, width - j)), width - j);
   }
 }

@@ -69,6 +69,10 @@
 #endif
 
 
+/* Reads or writes a vector at any address. GCC would split a memcpy in halves, by way of the stack. */
+#define KSEQ_LOOSE(type) typedef type type##_loose __attribute__((aligned(1), may_alias))
+
+
 #define KSEQ_LEAST(a, b) ((a) < (b) ? (a) : (b))
 
 

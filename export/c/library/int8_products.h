@@ -18,6 +18,8 @@
 typedef uint32_t kseq_sums __attribute__((vector_size(4 * KSEQ_COLUMNS)));
 typedef int16_t kseq_pairs __attribute__((vector_size(4 * KSEQ_COLUMNS)));
 typedef uint16_t kseq_bytes __attribute__((vector_size(4 * KSEQ_COLUMNS)));
+KSEQ_LOOSE(kseq_sums);
+KSEQ_LOOSE(kseq_pairs);
 KSEQ_INLINE kseq_sums kseq_word(const int16_t *q) {
   const kseq_sums zero = {0};
   uint32_t word;
@@ -26,8 +28,7 @@ KSEQ_INLINE kseq_sums kseq_word(const int16_t *q) {
 }
 /* Adds the products of four operands to each column's two sums. */
 KSEQ_INLINE void kseq_gather(kseq_sums *low, kseq_sums *high, const int8_t *from, const int16_t *q, int is_coarse) {
-  kseq_pairs w;
-  __builtin_memcpy(&w, from, sizeof w);
+  const kseq_pairs w = *(const kseq_pairs_loose *)from;
 #ifdef KSEQ_BYTE_DOT
   *low = KSEQ_BYTE_DOT(*low, (kseq_bytes)w ^ 0x8080, kseq_word(q));
   if (!is_coarse) *high = KSEQ_BYTE_DOT(*high, (kseq_bytes)w ^ 0x8080, kseq_word(q + 2));
@@ -78,10 +79,9 @@ KSEQ_INLINE void kseq_dots(const int8_t *w, int depth, int width, int columns, c
   }
   KSEQ_UNROLL
   for (int s = 0; s < 16; s++)
-    if (s < rows * vectors) {
-      const kseq_sums total = kseq_total(low[s], high[s], q + s / vectors * room + room - 2);
-      __builtin_memcpy(sums + s / vectors * 64 + s % vectors * KSEQ_COLUMNS, &total, sizeof total);
-    }
+    if (s < rows * vectors)
+      *(kseq_sums_loose *)(sums + s / vectors * 64 + s % vectors * KSEQ_COLUMNS) =
+          kseq_total(low[s], high[s], q + s / vectors * room + room - 2);
 }
 /* Of `rows` rows at once, as many columns as the registers hold. */
 KSEQ_INLINE void kseq_tile(const int8_t *w, int depth, int width, const int16_t *q, int is_coarse, int rows, int32_t *sums) {
@@ -176,8 +176,7 @@ KSEQ_INLINE void kseq_arrange(int16_t *q, int depth, int is_coarse) {
     if (!is_coarse) return;
 #endif
     for (int k = 0; k < depth; k += 16) {
-      __m256i x, high;
-      __builtin_memcpy(&x, q + k, sizeof x);
+      __m256i x = _mm256_loadu_si256((const __m256i *)(q + k)), high;
 #ifdef KSEQ_BYTE_DOT
       high = _mm256_andnot_si256(low, _mm256_add_epi16(x, _mm256_set1_epi16(128)));
 #else
@@ -185,13 +184,13 @@ KSEQ_INLINE void kseq_arrange(int16_t *q, int depth, int is_coarse) {
 #endif
       sums = _mm256_add_epi32(sums, _mm256_madd_epi16(x, _mm256_set1_epi16(1)));
       x = _mm256_shuffle_epi8(_mm256_or_si256(_mm256_and_si256(x, low), high), order);
-      __builtin_memcpy(q + k, &x, sizeof x);
+      _mm256_storeu_si256((__m256i *)(q + k), x);
     }
     /* Byte products take the weights as unsigned, 128 too large, so the operands' sum is needed. */
     sums = _mm256_add_epi32(sums, _mm256_permute2x128_si256(sums, sums, 1));
     sums = _mm256_add_epi32(sums, _mm256_shuffle_epi32(sums, 0x4e));
     sums = _mm256_add_epi32(sums, _mm256_shuffle_epi32(sums, 0xb1));
-    __builtin_memcpy(q + KSEQ_ROOM(depth) - 2, &sums, 4);
+    _mm256_storeu_si256((__m256i *)(q + KSEQ_ROOM(depth) - 16), sums);
   }
 #endif
 }

@@ -1,0 +1,124 @@
+"""Builds an exported C file into a program, as a user would, with nothing of kseq's loader in between."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+STRICT = "-Wall", "-Wextra", "-pedantic", "-Werror"
+SANITIZED = "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-O1", "-g"
+ZIG = sys.executable, "-m", "ziglang"
+_TYPES = {"float": "float32"}
+_CPU = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+# The flags that choose each form, and what the processor must have for it.
+FORMS = {
+    "plain": (["-DKSEQ_PLAIN"], ""),
+    "default": ([], ""),
+    "avx2": (["-mavx2", "-mfma"], "avx2"),
+    "avx2 without fma": (["-mavx2"], "avx2"),
+    "avx-vnni": (["-mavx2", "-mfma", "-mavxvnni"], "avx_vnni"),
+    "avx-512": (["-march=skylake-avx512"], "avx512vl"),
+    "avx-512 vnni": (["-march=cascadelake"], "avx512_vnni"),
+}
+
+
+def flags_of(form):
+    flags, needed = FORMS[form]
+    if needed and (platform.machine() != "x86_64" or f" {needed} " not in _CPU):
+        pytest.skip(f"This processor has no {needed}.")
+    return flags
+
+
+def command_of(compiler):
+    """Clang is the system's, or else the one inside zig."""
+    if shutil.which(compiler):
+        return [compiler]
+    if compiler.startswith("clang"):
+        return [*ZIG, "c++" if compiler.endswith("++") else "cc"]
+    pytest.skip(f"There is no {compiler}.")
+
+
+def ports(path):
+    """For the inputs and for the outputs: the name, type, size and scale of each, read from the header."""
+    text = path.with_suffix(".h").read_text()
+    found = re.findall(r"typedef (\w+) (\w+_(in|out)put_\d+)_t;.*\n.*_SIZE (\d+)\n.*_SCALE (\S+)f", text)
+    return [
+        [
+            (name, np.dtype(_TYPES.get(kind, kind.removesuffix("_t"))), int(size), float(scale))
+            for kind, name, side, size, scale in found
+            if side == wanted
+        ]
+        for wanted in ("in", "out")
+    ]
+
+
+def encoded(path, *inputs):
+    """Each as [steps, size], in the file's type."""
+    arrays = []
+    for x, (_, dtype, size, scale) in zip(inputs, ports(path)[0], strict=True):
+        if dtype.kind == "i":
+            x = np.rint(np.nan_to_num(np.asarray(x, float)).clip(-1e30, 1e30) / scale)
+            x = x.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+        arrays.append(np.asarray(x, dtype).reshape(-1, size))
+    return arrays
+
+
+def decoded(path, outputs):
+    return [y * scale for y, (*_, scale) in zip(outputs, ports(path)[1], strict=True)]
+
+
+class Program:
+    """Every array, and the state, has a block of the heap to itself, which is just large enough."""
+
+    def __init__(self, path, *flags, compiler="gcc"):
+        self._inputs, self._outputs = ports(path)
+        every, name = [*self._inputs, *self._outputs], self._inputs[0][0].removesuffix("_input_0")
+        sizes = {key: f"steps * {key.upper()}_SIZE * sizeof *{key}" for key, *_ in every}
+        main, self._path = path.with_name("main.c"), path.with_name(f"program{id(self)}")
+        main.write_text(f"""
+            #include <stdio.h>
+            #include <stdlib.h>
+            #include <string.h>
+            #include "{path.with_suffix(".h").name}"
+            int main(int count, char **words) {{
+              const size_t steps = (size_t)atoi(words[1]), piece = (size_t)atoi(words[count - 1]);
+              {name}_state *state = ({name}_state *)malloc(sizeof *state);
+              int status = 0;
+              {" ".join(f"{key}_t *{key} = ({key}_t *)malloc({size});" for key, size in sizes.items())}
+              {" ".join(f"if (!fread({key}, {sizes[key]}, 1, stdin)) return 3;" for key, *_ in self._inputs)}
+              memset(state, 0xa5, sizeof *state);
+              {name}_reset(state);
+              for (size_t t = 0; t < steps; t += piece)
+                status |= {name}_run(state, {", ".join(f"{key} + t * {key.upper()}_SIZE" for key in sizes)},
+                                     steps - t < piece ? steps - t : piece);
+              {" ".join(f"fwrite({key}, {sizes[key]}, 1, stdout);" for key, *_ in self._outputs)}
+              {" ".join(f"free({key});" for key in (*sizes, "state"))}
+              return 10 * status;
+            }}
+        """)
+        language = ("-x", "c++", "-std=c++11") if compiler.endswith("++") else ("-std=c99",)
+        command = [*command_of(compiler), *language, "-O2", *STRICT, *flags, path, main, "-o", self._path, "-lm"]
+        built = subprocess.run(command, capture_output=True, text=True)
+        assert not built.returncode, built.stderr[:3000]
+
+    def __call__(self, *inputs, piece=None):
+        """Raw arrays in and out, `piece` steps to a call. `status` is whether any call returned nonzero."""
+        steps = len(inputs[0])
+        done = subprocess.run(
+            [self._path, str(steps), str(piece or steps)],
+            input=b"".join(x.tobytes() for x in inputs),
+            capture_output=True,
+            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"},
+        )
+        assert done.returncode in (0, 10) and not done.stderr, done.stderr.decode()[:3000]
+        self.status, outputs, at = done.returncode // 10, [], 0
+        for _, dtype, size, _ in self._outputs:
+            outputs.append(np.frombuffer(done.stdout, dtype, steps * size, at).reshape(steps, size))
+            at += outputs[-1].nbytes
+        return outputs
