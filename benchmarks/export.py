@@ -19,13 +19,12 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import onnxruntime
 import tensorflow as tf
 import tf2onnx
 import tf_keras
-from ai_edge_litert.interpreter import Interpreter
+from runtimes import frames, lite_call, onnx_call
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
-from timing import geometric_mean, interleaved, print_row
+from timing import interleaved, print_means, print_row
 
 import kseq
 from kseq import export
@@ -49,10 +48,6 @@ def model_of(cell, features, units, steps=None, batch=None, masked=False, librar
     layers = [library.layers.Masking()] if masked else []
     layers.append(getattr(library.layers, cell)(units, return_sequences=True))
     return library.Sequential([library.Input((steps, features), batch_size=batch), *layers])
-
-
-def frames(steps, features):
-    return np.random.default_rng(0).normal(size=(1, steps, features)).astype("float32")
 
 
 def keras_tflite(model, quantize):
@@ -90,38 +85,6 @@ def fused_tflite(features, units, steps, quantize):
 def stock_onnx(model):
     signature = [tf.TensorSpec(model.input_shape, name="x")]
     return tf2onnx.convert.from_function(tf.function(model), signature, opset=18)[0].SerializeToString()
-
-
-def lite_call(path, x):
-    """What a user of LiteRT does for each call: set every input, invoke, and get every output."""
-    interpreter = Interpreter(str(path), num_threads=1)
-    inputs = {
-        d["index"]: x if len(d["shape"]) == 3 else np.zeros(d["shape"], "float32")
-        for d in interpreter.get_input_details()
-    }
-    outputs = [d["index"] for d in interpreter.get_output_details()]
-    for index, value in inputs.items():
-        interpreter.resize_tensor_input(index, value.shape)
-    interpreter.allocate_tensors()
-
-    def call():
-        for index, value in inputs.items():
-            interpreter.set_tensor(index, value)
-        interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in outputs]
-
-    return call
-
-
-def onnx_call(path, x):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options)
-    feed = {
-        value.name: x if len(value.shape) == 3 else np.zeros((1, value.shape[1]), "float32")
-        for value in session.get_inputs()
-    }
-    return lambda: session.run(None, feed)
 
 
 class Benchmark:
@@ -318,13 +281,6 @@ def kept_by(call, repeats):
     for _ in range(repeats):
         call()
     return megabytes() - before
-
-
-def print_means(ratios):
-    print()
-    print_row(["Ratios", "Geometric mean", "Range"], True)
-    for name, values in ratios.items():
-        print_row([name, geometric_mean(values), f"{min(values):.2f} to {max(values):.2f}"])
 
 
 def main():

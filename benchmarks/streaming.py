@@ -34,6 +34,7 @@ DTLN_SHA256 = {
     "model_1.onnx": "22b91cae3855e5a0620e66a917ca6c82c58db0e842c770f58d86751c5e8d4ae3",
     "model_2.onnx": "e20c92f9233fccf29cddf86970d0d0161a03aebccc26d6f4d5639c4d5ec2e639",
 }
+SILERO_FILES = "silero_vad.onnx", "silero_vad_16k_op15.onnx", "silero_vad_16k_sequence.onnx"
 MODES = {"onnx": (None, "dynamic"), "tflite": (None, "dynamic", "int8", "int16x8")}
 OLD = 100_000  # Steps.
 
@@ -187,8 +188,7 @@ class Benchmark:
 
     def silero(self):
         model, blocks = silero.trained(), blocks_of(self.sound, CHUNK)
-        names = "silero_vad.onnx", "silero_vad_16k_op15.onnx", "silero_vad_16k_sequence.onnx"
-        peers = {name: makers_silero(name) for name in names}
+        peers = {name: makers_silero(name) for name in SILERO_FILES}
         for step in peers.values():
             np.testing.assert_allclose(streamed(step, blocks), model(self.sound[None])[0], atol=1e-4)
         self.table(model, blocks, peers, dict.fromkeys(MODES, (None,)))

@@ -39,3 +39,10 @@ def print_row(cells: Sequence[object], heading: bool = False) -> None:
     print("| " + " | ".join(texts) + " |", flush=True)
     if heading:
         print("|" + "---|" * len(cells), flush=True)
+
+
+def print_means(ratios: Mapping[str, Sequence[float]]) -> None:
+    print()
+    print_row(["Ratios", "Geometric mean", "Range"], True)
+    for name, values in ratios.items():
+        print_row([name, geometric_mean(values), f"{min(values):.2f} to {max(values):.2f}"])

@@ -131,9 +131,20 @@ def test_dtln_gives_what_its_makers_files_do(form, tmp_path):
     np.testing.assert_allclose(clean, dtln.by_its_makers(sound)[:-384], rtol=0, atol=1e-4)
 
 
+@dtln.needs_dtln
+def test_dtln_as_c_gives_what_its_makers_files_do(tmp_path):
+    run, sound = opened(dtln.trained(), "c", tmp_path), dtln.noisy_voice(12_800)
+    assert (run.block, run.rate, run.delay) == (128, 1, 384)
+    wanted = dtln.by_its_makers(sound)[:-384]
+    for calls in 100, 1:
+        run.reset()
+        clean = np.concatenate([run(piece) for piece in np.split(sound[None], calls, 1)], 1)[0]
+        np.testing.assert_allclose(clean, wanted, rtol=0, atol=1e-4)
+
+
 @silero.needs_silero
 @silero.needs_speech
-@pytest.mark.parametrize("form", ["stream", "tflite", "onnx"])
+@pytest.mark.parametrize("form", ["stream", "tflite", "onnx", "c"])
 def test_silero_gives_what_its_makers_file_does_over_a_minute(form, tmp_path):
     run, sound = opened(silero.trained(), form, tmp_path), silero.speech(60)
     wanted = silero.by_its_makers(sound)
