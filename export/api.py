@@ -92,10 +92,10 @@ def to_c(
     example_inputs: Any = None,
     tolerance: float | None = None,
 ) -> Report:
-    """Writes `model` as a .c and a .h that need no runtime, once they have been compiled and shown to match it.
+    """Writes `model` as a .c and a .h that need no runtime, once they are compiled and shown to match it.
 
-    What can stream does so, unless it is told not to. The arguments are `to_tflite`'s, but `quantize` is None,
-    "dynamic" or "int8", and there is no `target`: one file serves every processor.
+    What can stream does so, unless it is told not to. The arguments are `to_tflite`'s, but `quantize` is
+    None, "dynamic" or "int8", and there is no `target`: one file serves every processor.
     """
     given = Path(path), streaming, quantize, calibration, target, length, example_inputs, tolerance
     options = Options(*given, is_c=True)
@@ -105,7 +105,8 @@ def to_c(
         )
     if quantize not in (None, "dynamic", "int8"):
         raise ExportError(
-            f'`quantize={quantize!r}` is for TFLite. C takes None, "dynamic" or "int8", which has 16-bit values.'
+            f'`quantize={quantize!r}` is for TFLite. C takes None, "dynamic" or "int8", which has 16-bit '
+            "values."
         )
     if options.path.suffix.lower() != ".c":
         raise ExportError(f"The name of a C file must end in .c. Received {options.path.name!r}.")
@@ -118,8 +119,8 @@ def to_c(
 def _export(model: Any, options: Options, route_for: pipeline.RouteFor, *foreign: str) -> Report:
     if options.quantize in INTEGER_MODES and options.calibration is None:
         raise ExportError(
-            f'`quantize="{options.quantize}"` needs `calibration`: some whole input sequences, from which the '
-            'ranges of the state are found. With no data, use `quantize="dynamic"`.'
+            f'`quantize="{options.quantize}"` needs `calibration`: some whole input sequences, from which '
+            'the ranges of the state are found. With no data, use `quantize="dynamic"`.'
         )
     if not isinstance(model, keras.layers.Layer):
         raise ExportError(

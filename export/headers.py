@@ -1,4 +1,4 @@
-"""What the headers for TFLite Micro and for plain C share: their place, their names, and users' text in them."""
+"""What the headers for TFLite Micro and for plain C share: their place, their names and users' text."""
 
 import hashlib
 import os

@@ -103,7 +103,18 @@ class Program:
             }}
         """)
         language = ("-x", "c++", "-std=c++11") if compiler.endswith("++") else ("-std=c99",)
-        command = [*command_of(compiler), *language, "-O2", *STRICT, *flags, path, main, "-o", self._path, "-lm"]
+        command = [
+            *command_of(compiler),
+            *language,
+            "-O2",
+            *STRICT,
+            *flags,
+            path,
+            main,
+            "-o",
+            self._path,
+            "-lm",
+        ]
         built = subprocess.run(command, capture_output=True, text=True)
         assert not built.returncode, built.stderr[:3000]
 

@@ -6,11 +6,12 @@ what calibration met.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from kseq.export.c.graph import TESTS, Interval, Node, Step
+from kseq.export.c.graph import TESTS, CNode, CStep, Interval
 from kseq.export.c.weighing import Precision
 
 MOST_LEVELS = 2**14  # Of an operand. With one bit more, it would not split into two signed bytes.
@@ -30,12 +31,12 @@ class Bounds:
         saturating: The nodes that must be held within their intervals.
     """
 
-    def __init__(self, step: Step, precision: Precision) -> None:
-        self.intervals: dict[Node, Interval] = {}
-        self.shifts: dict[Node, int] = {}
-        self.stored: dict[Node, tuple[int, int]] = {}
-        self.saturating: set[Node] = set()
-        self._seen: dict[Node, Interval] = {}
+    def __init__(self, step: CStep, precision: Precision) -> None:
+        self.intervals: dict[CNode, Interval] = {}
+        self.shifts: dict[CNode, int] = {}
+        self.stored: dict[CNode, tuple[int, int]] = {}
+        self.saturating: set[CNode] = set()
+        self._seen: dict[CNode, Interval] = {}
         given = [*step.inputs.values(), *(state for state, _ in step.states.values())]
         for node in (node for node in given if node.is_real):
             bits = precision.state if node.op == "state" else precision.ports
@@ -49,7 +50,7 @@ class Bounds:
                     port, precision.ports, min(peak(self.intervals[new]), _ROOM[precision.ports] * seen)
                 )
 
-    def add(self, node: Node) -> None:
+    def add(self, node: CNode) -> None:
         if node in self.intervals:
             return
         for view in node.operands:
@@ -65,18 +66,18 @@ class Bounds:
             self.saturating.add(node)
         self.intervals[node], self.shifts[node] = proved, shift_for(peak(proved), 2**_TOP_BIT)
         if node.op == "product":  # Its multipliers are fractions of 32 bits.
-            units = (m.scales.max() * 2.0 ** -self.operand_shift(x.node) for x, m in node.terms)
+            units = (m.largest_scale * 2.0 ** -self.operand_shift(x.node) for x, m in node.terms)
             self.shifts[node] = min(self.shifts[node], shift_for(max(units), 0.49))
 
-    def operand_shift(self, node: Node) -> int:
+    def operand_shift(self, node: CNode) -> int:
         """The fraction bits of a product's operand."""
         seen = peak(self._seen[node]) or math.inf
         return shift_for(min(peak(self.intervals[node]), _ROOM[16] * seen), MOST_LEVELS)
 
-    def _store(self, port: Node, bits: int, size: float) -> None:
+    def _store(self, port: CNode, bits: int, size: float) -> None:
         self.stored[port] = bits, shift_for(size, 2 ** (bits - 1) - 1)
 
-    def _proved(self, node: Node, known: dict[Node, Interval]) -> Interval:
+    def _proved(self, node: CNode, known: dict[CNode, Interval]) -> Interval:
         operands = [known[view.node] for view in node.operands]
         if node.op == "constant":
             values = np.nan_to_num(node.data)
@@ -124,7 +125,7 @@ def _of_function(op: str, operands: Sequence[Interval]) -> Interval:
         return everything
     if op in ("log", "sqrt", "rsqrt"):
         operands = [(max(low, _TINY**2 * (op == "log")), max(high, _TINY))]
-    named = {
+    named: dict[str, Callable[..., Any]] = {
         "sub": np.subtract,
         "mul": np.multiply,
         "div": np.divide,

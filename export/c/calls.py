@@ -8,16 +8,16 @@ from typing import NamedTuple
 from kseq.export.c import loops, products
 from kseq.export.c.arithmetic import Arithmetic
 from kseq.export.c.functions import CFunction
-from kseq.export.c.graph import Node, Step
+from kseq.export.c.graph import CNode, CStep
 from kseq.export.c.schedule import Schedule, width_ahead
 from kseq.export.c.stages import Stage
-from kseq.export.c.text import Constants, block, loop, offset, times
+from kseq.export.c.text import ConstantPool, block, loop, offset, times
 from kseq.export.headers import c_type
 
 _LONGEST_ROUND, _FEWEST_ROUNDS = 48, 3
 
 
-class Call(NamedTuple):
+class StageCall(NamedTuple):
     function: str
     bases: tuple[str, ...]
     offsets: tuple[int, ...]
@@ -36,7 +36,9 @@ class Printer:
         stack: The most bytes that one of them has in arrays.
     """
 
-    def __init__(self, step: Step, schedule: Schedule, arithmetic: Arithmetic, constants: Constants) -> None:
+    def __init__(
+        self, step: CStep, schedule: Schedule, arithmetic: Arithmetic, constants: ConstantPool
+    ) -> None:
         self._schedule, self._arithmetic, self._constants = schedule, arithmetic, constants
         self.functions: dict[tuple[tuple[str, ...], tuple[str, ...]], str] = {}
         self.stack = 0
@@ -67,7 +69,7 @@ class Printer:
             lines += loop("t", "count", _rolled(list(map(self._call, stages))))
         return lines
 
-    def _call(self, stage: Stage) -> Call:
+    def _call(self, stage: Stage) -> StageCall:
         function, ahead, extras = self._function(), self._schedule.ahead.get(stage, set()), []
         if not stage.products:
             function.lines = loops.loops(function, stage)
@@ -86,7 +88,7 @@ class Printer:
         outputs = [self._ports[view.node] for _, view in stage.stores if view.node.op == "output"]
         return self._called(function, "t", extras)._replace(guard="".join(outputs))
 
-    def _ahead(self, stage: Stage) -> Call:
+    def _ahead(self, stage: Stage) -> StageCall:
         function = self._function()
         function.extras += ["kseq_sum *y", "int rows"]
         function.lines = products.ahead_of(
@@ -98,7 +100,7 @@ class Printer:
     def _function(self) -> CFunction:
         return CFunction(self._arithmetic, self._constants, self._schedule.aliases)
 
-    def _called(self, function: CFunction, t: str, extras: Sequence[str]) -> Call:
+    def _called(self, function: CFunction, t: str, extras: Sequence[str]) -> StageCall:
         name = self.functions.setdefault(
             (tuple(function.parameters), tuple(function.lines)), f"kseq_stage_{len(self.functions)}"
         )
@@ -106,9 +108,9 @@ class Printer:
             (base, start + at) for node, at in function.pointers for base, start in [self._place(node, t)]
         ]
         places += [(extra, 0) for extra in extras]
-        return Call(name, tuple(base for base, _ in places), tuple(at for _, at in places))
+        return StageCall(name, tuple(base for base, _ in places), tuple(at for _, at in places))
 
-    def _place(self, node: Node, t: str) -> tuple[str, int]:
+    def _place(self, node: CNode, t: str) -> tuple[str, int]:
         if node in self._ports:
             return offset(self._ports[node], times(f"(done + (size_t){t})" if t else "done", node.size)), 0
         if node in self._states:
@@ -119,7 +121,7 @@ class Printer:
         name = f"{array}_{self._arithmetic.stored_as(node).name}"
         return f"state->{name}" if array == "work" else offset(name, times(t, self._step_of(node))), start
 
-    def _step_of(self, node: Node) -> int:
+    def _step_of(self, node: CNode) -> int:
         return (
             node.size
             if node in self._ports
@@ -133,7 +135,7 @@ class Printer:
         ]
 
 
-def _rolled(calls: list[Call]) -> list[str]:
+def _rolled(calls: list[StageCall]) -> list[str]:
     """Calls that come round again, with their pointers moved on evenly, become a loop."""
     lines, start = [], 0
     while start < len(calls):
@@ -149,13 +151,13 @@ def _rolled(calls: list[Call]) -> list[str]:
     return lines
 
 
-def _moves(calls: list[Call], at: int, period: int) -> list[int] | None:
+def _moves(calls: list[StageCall], at: int, period: int) -> list[int] | None:
     if at + period >= len(calls) or calls[at]._replace(offsets=()) != calls[at + period]._replace(offsets=()):
         return None
     return [b - a for a, b in zip(calls[at].offsets, calls[at + period].offsets, strict=True)]
 
 
-def _rounds(calls: list[Call], start: int, period: int) -> int:
+def _rounds(calls: list[StageCall], start: int, period: int) -> int:
     at = start
     while (moves := _moves(calls, at, period)) is not None and (
         at < start + period or moves == _moves(calls, at - period, period)

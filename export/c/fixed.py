@@ -7,8 +7,8 @@ import numpy as np
 
 from kseq.export.c.arithmetic import SIGNS
 from kseq.export.c.bounds import MOST_LEVELS, Bounds, peak
-from kseq.export.c.graph import TESTS, Matrix, Node
-from kseq.export.c.text import Constants, literal, loop
+from kseq.export.c.graph import TESTS, CMatrix, CNode
+from kseq.export.c.text import ConstantPool, literal, loop
 
 _FRACTION = 23  # Bits of a place in a table, and of a logarithm
 # Each from 0 to 1. The library's kseq_curve reads them.
@@ -25,32 +25,32 @@ class Fixed:
     library: Sequence[str] = "forms.h", "fixed.h", "int8_products.h"
     real, has_vectors = "int32_t", False
 
-    def __init__(self, constants: Constants, bounds: Bounds) -> None:
+    def __init__(self, constants: ConstantPool, bounds: Bounds) -> None:
         self._constants, self._bounds = constants, bounds
 
-    def stored_as(self, node: Node) -> np.dtype:
+    def stored_as(self, node: CNode) -> np.dtype:
         return np.dtype(f"int{self._storage(node)[0]}") if node.is_real else node.dtype
 
-    def scale(self, port: Node) -> float:
+    def scale(self, port: CNode) -> float:
         return 2.0 ** -self._storage(port)[1] if port.is_real else 0.0
 
-    def data(self, constant: Node) -> np.ndarray:
+    def data(self, constant: CNode) -> np.ndarray:
         return _whole(np.nan_to_num(constant.data).astype(float) * 2.0 ** self._shift(constant))
 
-    def literal(self, constant: Node) -> str:
+    def literal(self, constant: CNode) -> str:
         return literal(self.data(constant)[0], "int32")
 
-    def load(self, buffer: Node, node: Node, pointer: str, count: str | None) -> str:
+    def load(self, buffer: CNode, node: CNode, pointer: str, count: str | None) -> str:
         return _shifted(f"*({pointer})", self._shift(node) - self._storage(buffer)[1])
 
-    def store(self, buffer: Node, node: Node, pointer: str, value: str, count: str | None) -> str:
+    def store(self, buffer: CNode, node: CNode, pointer: str, value: str, count: str | None) -> str:
         bits, shift = self._storage(buffer)
         if buffer not in self._bounds.stored:
             return f"*({pointer}) = {self._fit(value, self._shift(node), buffer, is_held=buffer is node)};"
         held = _rounded(value, shift - self._shift(node), bits)
         return f"*({pointer}) = (int{bits}_t){held};"
 
-    def computed(self, node: Node, operands: Sequence[str]) -> str:
+    def computed(self, node: CNode, operands: Sequence[str]) -> str:
         op, sources = node.op, [view.node for view in node.operands]
         if op == "cast":
             return self._fit(f"(int64_t){operands[0]}", 0, node, is_wide=True)
@@ -75,7 +75,7 @@ class Fixed:
             return self._fit(f"({a} ? {x} : {y})" if op == "select" else f"kseq_{op}({x}, {y})", common, node)
         return self._curved(node, operands, shifts)
 
-    def _curved(self, node: Node, operands: Sequence[str], shifts: Sequence[int]) -> str:
+    def _curved(self, node: CNode, operands: Sequence[str], shifts: Sequence[int]) -> str:
         op, x, shift, own = node.op, operands[0], shifts[0], self._shift(node)
 
         def table(name: str) -> str:
@@ -106,13 +106,13 @@ class Fixed:
         y = f"kseq_exp2({table('exp2')}, (int64_t){power} + {literal(own * 2**_FRACTION, 'int64')})"
         return f"{x} > 0 ? {y} : 0" if op == "sqrt" else y
 
-    def flag(self, node: Node, test: str) -> str:
+    def flag(self, node: CNode, test: str) -> str:
         return f"{test} ? {2 ** self._shift(node)} : 0"
 
     def is_set(self, flag: str) -> str:
         return flag
 
-    def truncated(self, node: Node, real: str) -> str:
+    def truncated(self, node: CNode, real: str) -> str:
         shift = self._shift(node.operands[0].node)
         return (
             f"{real} / {2**shift}"
@@ -122,7 +122,7 @@ class Fixed:
             else f"0 * {real}"
         )
 
-    def reduction(self, node: Node, value: str, count: str | None) -> tuple[str, str, list[str], str]:
+    def reduction(self, node: CNode, value: str, count: str | None) -> tuple[str, str, list[str], str]:
         shift = self._shift(node.operands[0].node)
         if node.data == "add":
             return (
@@ -139,26 +139,26 @@ class Fixed:
             self._fit("total", shift, node),
         )
 
-    def bias(self, product: Node) -> np.ndarray:
+    def bias(self, product: CNode) -> np.ndarray:
         return _whole(product.data.bias.astype(float) * 2.0 ** self._shift(product))
 
-    def scales(self, product: Node, term: int) -> np.ndarray:
+    def scales(self, product: CNode, term: int) -> np.ndarray:
         bits = 32 + self._shift(product) - self._bounds.operand_shift(product.operands[term].node)
         return _whole(product.data.matrices[term].scales.astype(float) * 2.0**bits)
 
-    def rounding(self, buffer: Node, node: Node, matrix: Matrix, x: str, q: str, unit: str) -> list[str]:
+    def rounding(self, buffer: CNode, node: CNode, matrix: CMatrix, x: str, q: str, unit: str) -> list[str]:
         bits = self._bounds.operand_shift(node) - self._storage(buffer)[1]
         level = _rounded(f"({x})[k]", bits, MOST_LEVELS.bit_length())
         return [*loop("k", matrix.depth, [f"({q})[k] = (int16_t){level};"]), f"{unit} = 0;"]
 
-    def _shift(self, node: Node) -> int:
+    def _shift(self, node: CNode) -> int:
         self._bounds.add(node)  # Copies are made while stages are fused.
         return self._bounds.shifts[node]
 
-    def _storage(self, buffer: Node) -> tuple[int, int]:
+    def _storage(self, buffer: CNode) -> tuple[int, int]:
         return self._bounds.stored.get(buffer) or (32, self._shift(buffer))
 
-    def _fit(self, value: str, shift: int, node: Node, is_wide: bool = False, is_held: bool = False) -> str:
+    def _fit(self, value: str, shift: int, node: CNode, is_wide: bool = False, is_held: bool = False) -> str:
         """From `shift` fraction bits to the node's own."""
         own = self._shift(node)
         if shift > own:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from kseq.export.c.arithmetic import Arithmetic
-from kseq.export.c.graph import Node, View
-from kseq.export.c.text import Constants
+from kseq.export.c.graph import CNode, View
+from kseq.export.c.text import ConstantPool
 from kseq.export.headers import c_type
 
 
@@ -21,14 +21,14 @@ class CFunction:
     """
 
     arithmetic: Arithmetic
-    constants: Constants
-    aliases: Mapping[Node, View]
-    pointers: dict[tuple[Node, int], bool] = dataclasses.field(default_factory=dict)  # Whether it is written
+    constants: ConstantPool
+    aliases: Mapping[CNode, View]
+    pointers: dict[tuple[CNode, int], bool] = dataclasses.field(default_factory=dict)  # Whether it is written
     extras: list[str] = dataclasses.field(default_factory=list)
     lines: list[str] = dataclasses.field(default_factory=list)
     stack: int = 0
 
-    def buffer(self, node: Node) -> Node:
+    def buffer(self, node: CNode) -> CNode:
         return self.aliases[node].node if node in self.aliases else node
 
     def pointer(self, view: View, is_written: bool = False) -> str:
@@ -44,5 +44,5 @@ class CFunction:
             for index, ((node, _), is_written) in enumerate(self.pointers.items())
         ] + self.extras
 
-    def stored_as(self, node: Node) -> np.dtype:
+    def stored_as(self, node: CNode) -> np.dtype:
         return self.arithmetic.stored_as(node)

@@ -3,12 +3,14 @@
 import dataclasses
 from collections import defaultdict
 
-from kseq.export.c.graph import Node, Step, View, Weights
+import numpy as np
+
+from kseq.export.c.graph import CNode, CStep, View, Weights
 
 _MOST_GATES = 8
 
 
-def separate(step: Step) -> None:
+def separate(step: CStep) -> None:
     """What is only ever read in equal slices becomes a node for each. Then sums of products become one."""
     nodes = step.nodes()
     readers = _readers(nodes)
@@ -30,11 +32,11 @@ def separate(step: Step) -> None:
             _absorb(node, [view for view in node.operands if len(readers[view.node]) == 1 and view.is_whole])
 
 
-def is_row_product(node: Node) -> bool:
+def is_row_product(node: CNode) -> bool:
     return node.op == "product" and node.size == len(node.data.bias)
 
 
-def _readers(nodes: list[Node]) -> dict[Node, list[tuple[Node, int]]]:
+def _readers(nodes: list[CNode]) -> dict[CNode, list[tuple[CNode, int]]]:
     readers = defaultdict(list)
     for node in nodes:
         for place, view in enumerate(node.operands):
@@ -42,7 +44,7 @@ def _readers(nodes: list[Node]) -> dict[Node, list[tuple[Node, int]]]:
     return readers
 
 
-def _slice_size(node: Node, views: list[View]) -> int:
+def _slice_size(node: CNode, views: list[View]) -> int:
     is_flat = node.is_elementwise and node.op != "lookup" and not any(view.cuts for view in node.operands)
     if not views or not (is_flat or is_row_product(node)):
         return 0
@@ -51,7 +53,7 @@ def _slice_size(node: Node, views: list[View]) -> int:
     return size if are_slices and size < node.size <= _MOST_GATES * size else 0
 
 
-def _part(node: Node, start: int, size: int) -> Node:
+def _part(node: CNode, start: int, size: int) -> CNode:
     if node.op == "product":
         columns = slice(start, start + size)
         weights = Weights([matrix.part(columns) for matrix in node.data.matrices], node.data.bias[columns])
@@ -59,11 +61,13 @@ def _part(node: Node, start: int, size: int) -> Node:
     return dataclasses.replace(node, size=size, operands=[x.sliced(0, start, size) for x in node.operands])
 
 
-def _absorb(total: Node, own: list[View]) -> None:
+def _absorb(total: CNode, own: list[View]) -> None:
     products = [view.node for view in own if is_row_product(view.node) and view.size == total.size]
     biases = [x.node.data[x.places()].ravel() for x in total.operands if x.node.op == "constant"]
     if products and len(products) + len(biases) == 2:
         terms = [term for p in products for term in p.terms]
         terms.sort(key=lambda term: term[0].node.op != "input")  # What needs no state is done meanwhile.
         total.op, total.operands = "product", [view for view, _ in terms]
-        total.data = Weights([matrix for _, matrix in terms], sum(biases, sum(p.data.bias for p in products)))
+        total.data = Weights(
+            [matrix for _, matrix in terms], np.sum([*(p.data.bias for p in products), *biases], 0)
+        )

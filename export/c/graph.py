@@ -16,7 +16,7 @@ TESTS = {"equal", "not_equal", "less", "less_equal"}
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class CNode:
     """`size` values. Unless `op` is one of these, value i comes from value i of each operand:
 
     - one of `GIVEN`. A constant's values are its `data`.
@@ -42,7 +42,7 @@ class Node:
         return self.op not in {*GIVEN, "reduce", "join", "product"}
 
     @property
-    def terms(self) -> list[tuple["View", "Matrix"]]:
+    def terms(self) -> list[tuple["View", "CMatrix"]]:
         """Of a product."""
         return list(zip(self.operands, self.data.matrices, strict=True))
 
@@ -52,7 +52,7 @@ class Node:
 
 
 class View(NamedTuple):
-    node: Node
+    node: CNode
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -114,7 +114,7 @@ class View(NamedTuple):
         return np.asarray(sum(np.ix_(*steps), self.offset))
 
 
-class Matrix(NamedTuple):
+class CMatrix(NamedTuple):
     """[columns, depth] weights: floats, or int8 with a scale for each column."""
 
     values: np.ndarray
@@ -130,24 +130,29 @@ class Matrix(NamedTuple):
         """The same for matrices that take an operand in the same form."""
         return None if self.scales is None else self.is_coarse
 
-    def part(self, columns: slice) -> "Matrix":
-        return Matrix(self.values[columns], None if self.scales is None else self.scales[columns], self[2])
+    @property
+    def largest_scale(self) -> float:
+        assert self.scales is not None
+        return float(self.scales.max())
+
+    def part(self, columns: slice) -> "CMatrix":
+        return CMatrix(self.values[columns], None if self.scales is None else self.scales[columns], self[2])
 
 
 class Weights(NamedTuple):
-    matrices: list[Matrix]
+    matrices: list[CMatrix]
     bias: np.ndarray
 
 
 @dataclasses.dataclass
-class Step:
+class CStep:
     """Each state and each output is given with what it becomes: a "join" that is never computed itself."""
 
-    inputs: dict[str, Node]
-    states: dict[str, tuple[Node, Node]]
-    outputs: dict[str, tuple[Node, Node]]
+    inputs: dict[str, CNode]
+    states: dict[str, tuple[CNode, CNode]]
+    outputs: dict[str, tuple[CNode, CNode]]
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[CNode]:
         """Each after its operands, and as late as can be. A long window is too deep for recursion."""
         order, visited = [], set()
         stack = [(new, False) for _, new in (*self.outputs.values(), *self.states.values())][::-1]
@@ -165,7 +170,7 @@ def known(values: Any, dtype: Any = REAL) -> View:
     values = np.asarray(values, dtype)
     is_uniform = values.size and values.tobytes() == values.flat[0].tobytes() * values.size
     data = values.ravel()[: 1 if is_uniform else None]
-    node = Node("constant", data.size, data.dtype, data=data)
+    node = CNode("constant", data.size, data.dtype, data=data)
     return node.view(()).broadcast(values.shape) if is_uniform else node.view(values.shape)
 
 
@@ -175,7 +180,7 @@ def each(op: str, *operands: View | float, dtype: Any = None, data: Any = None) 
     views = [x if isinstance(x, View) else known(x, kind) for x in operands]
     shape = np.broadcast_shapes(*(view.shape for view in views))
     dtype = np.dtype(dtype or (REAL if op in TESTS else kind))
-    return Node(op, math.prod(shape), dtype, [v.broadcast(shape).merged() for v in views], data).view(shape)
+    return CNode(op, math.prod(shape), dtype, [v.broadcast(shape).merged() for v in views], data).view(shape)
 
 
 def reduced(op: str, x: View, axes: Iterable[int]) -> View:
@@ -185,7 +190,7 @@ def reduced(op: str, x: View, axes: Iterable[int]) -> View:
     if math.prod(shape) == x.size:
         return x
     x = x.transposed([axis for axis in range(len(shape)) if axis not in axes] + axes)
-    return Node("reduce", math.prod(shape), x.node.dtype, [x.merged()], op).view(shape)
+    return CNode("reduce", math.prod(shape), x.node.dtype, [x.merged()], op).view(shape)
 
 
 def copied(x: View) -> View:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kseq.export.c.arithmetic import expression, of_integers
 from kseq.export.c.functions import CFunction
-from kseq.export.c.graph import Node, View
+from kseq.export.c.graph import CNode, View
 from kseq.export.c.stages import Stage, has_integers
 from kseq.export.c.text import WIDEST_VECTOR, literal, loop, offset, times
 from kseq.export.headers import c_type
@@ -93,10 +93,10 @@ class Body:
     ) -> None:
         self._function, self._arithmetic, self._stage = function, function.arithmetic, stage
         self._axes, self._lanes, self.count = axes, lanes, count
-        self._names: dict[Node | View, str] = {}
+        self._names: dict[CNode | View, str] = {}
         self._lines: list[str] = []
 
-    def lines(self, products: Mapping[Node, str]) -> list[str]:
+    def lines(self, products: Mapping[CNode, str]) -> list[str]:
         """`products` point at their values."""
         nodes = [node for node in self._stage.nodes if node.op != "reduce"]
         for node in nodes:
@@ -125,7 +125,7 @@ class Body:
             self._names[view] = self.named(node, self._load(view))
         return self._names[view]
 
-    def named(self, node: Node, value: str) -> str:
+    def named(self, node: CNode, value: str) -> str:
         name = f"{'y' if node.op == 'reduce' and node in self._stage.nodes else 'v'}{len(self._lines)}"
         self._lines.append(
             f"const {self._arithmetic.real if node.is_real else c_type(node.dtype)} {name} = {value};"
@@ -138,7 +138,7 @@ class Body:
         self._lines = [""] * len(self._lines)
         return new
 
-    def stores(self, node: Node, value: str) -> list[str]:
+    def stores(self, node: CNode, value: str) -> list[str]:
         lines = self.flush()
         for target in (view for stored, view in self._stage.stores if stored is node):
             pointer = self._at(target, is_written=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kseq.export.c.graph import Node, View, each, known
+from kseq.export.c.graph import CNode, View, each, known
 from kseq.export.errors import ExportError
 from kseq.export.network import ir
 from kseq.export.runtime.sessions import open_session
@@ -35,8 +35,8 @@ class Addresses:
     """Numbers the values of all nodes."""
 
     def __init__(self) -> None:
-        self._starts: dict[Node, int] = {}
-        self._nodes: list[Node] = []
+        self._starts: dict[CNode, int] = {}
+        self._nodes: list[CNode] = []
         self._ends = [0]
         self._zeros: dict[np.dtype, View] = {}
 
@@ -60,7 +60,7 @@ class Addresses:
         alone = join.operands[0].reshaped(addresses.shape) if len(join.operands) == 1 else None
         return alone or join.view(addresses.shape)
 
-    def join(self, addresses: np.ndarray) -> Node:
+    def join(self, addresses: np.ndarray) -> CNode:
         flat = addresses.ravel()
         first, last = (bisect.bisect(self._ends, end) - 1 for end in (flat.min(), flat.max()))
         owners = first + np.searchsorted(self._ends[first : last + 1], flat, "right") - 1
@@ -69,7 +69,7 @@ class Addresses:
         sources = {
             self._nodes[owners[g[0]]]: np.stack([flat[g] - self._ends[owners[g[0]]], g]) for g in groups
         }
-        join = Node("join", flat.size, next(iter(sources)).dtype, data=[])
+        join = CNode("join", flat.size, next(iter(sources)).dtype, data=[])
         for source, places in sources.items():
             pieces = list(itertools.islice(_pieces(source, join, places), _MOST_PIECES + 1))
             if len(pieces) > _MOST_PIECES:
@@ -83,7 +83,8 @@ class Addresses:
         table = np.concatenate([[self.zero(dtype)], *(x.ravel() for x in given)])
         if len(table) > MOST_VALUES:
             raise ExportError(
-                f"A tensor of this model has over {MOST_VALUES:,} values, the most in C. Pass a shorter `length`."
+                f"A tensor of this model has over {MOST_VALUES:,} values, the most in C. Pass a shorter "
+                "`length`."
             )
         starts = itertools.accumulate((x.size for x in given), initial=1)
         inputs = list(operator.inputs)
@@ -103,9 +104,9 @@ def evaluated(operator: ir.Operator) -> list[np.ndarray]:
     return [results[name] for name in outputs]
 
 
-def joined(parts: Sequence[View]) -> Node:
+def joined(parts: Sequence[View]) -> CNode:
     """End to end."""
-    join = Node("join", sum(x.size for x in parts), parts[0].node.dtype, [x.merged() for x in parts])
+    join = CNode("join", sum(x.size for x in parts), parts[0].node.dtype, [x.merged() for x in parts])
     starts = itertools.accumulate((x.size for x in parts), initial=0)
     join.data = [join.view([x.size], start) for x, start in zip(parts, starts, strict=False)]
     return join
@@ -115,8 +116,8 @@ def looked_up(table: View, ids: View, stride: int, rows: int) -> View:
     return each("lookup", table, ids, dtype=table.node.dtype, data=(stride, rows))
 
 
-def _by_table(sources: dict[Node, np.ndarray], size: int) -> View:
-    ids, parts = np.empty(size, "int32"), []
+def _by_table(sources: dict[CNode, np.ndarray], size: int) -> View:
+    ids, parts = np.empty(size, "int32"), list[View]()
     for source, (places, targets) in sources.items():
         ids[targets] = places - places.min() + sum(part.size for part in parts)
         parts.append(source.view([int(np.ptp(places)) + 1], int(places.min())))
@@ -126,10 +127,10 @@ def _by_table(sources: dict[Node, np.ndarray], size: int) -> View:
     )
 
 
-def _pieces(source: Node, target: Node, places: np.ndarray) -> Iterator[tuple[View, View]]:
+def _pieces(source: CNode, target: CNode, places: np.ndarray) -> Iterator[tuple[View, View]]:
     """Cuts [the places in `source`, those in `target`] into the longest stretches that strides describe."""
     while places.size:
-        corners, shape, strides = places, [], []
+        corners, shape, strides = places, list[int](), list[list[int]]()
         while (count := corners.shape[1]) > 1:
             step = corners[:, 1:2] - corners[:, :1]
             size = 1 + _leading((np.diff(corners) == step).all(0))

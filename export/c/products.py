@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from kseq.export.c.functions import CFunction
-from kseq.export.c.graph import Matrix, Node, View
+from kseq.export.c.graph import CMatrix, CNode, View
 from kseq.export.c.loops import Axis, Body, has_lanes, lanes_of
 from kseq.export.c.stages import Stage
 from kseq.export.c.text import block, loop, offset, times
@@ -14,7 +14,7 @@ from kseq.export.c.tiles import WIDEST_TILE, Gates, Rows, Tile, bundles_of, tile
 _CACHE_BYTES = 32 * 1024  # The smallest that is common
 
 
-class _Term(NamedTuple):
+class _RowTerm(NamedTuple):
     number: int
     x: str
     x_step: int  # From row to row
@@ -37,7 +37,7 @@ def fused(function: CFunction, stage: Stage, ahead: Container[View]) -> list[str
     function.stack += sum(4 * min(gates.size, tile_of(stage)) * len(gates.nodes) for gates in bundles)
 
     def of_tile(tile: Tile) -> list[str]:
-        lines, pointers, done = [], {}, 0
+        lines, pointers, done = [], dict[CNode, str](), 0
         for index, gates in enumerate(bundles):
             z, start = f"z{index}", gates.at(gates.bias(), tile)
             lines.append(f"kseq_sum {z}[{tile.size * len(gates.nodes)}] KSEQ_ALIGNED;")
@@ -60,21 +60,21 @@ def fused(function: CFunction, stage: Stage, ahead: Container[View]) -> list[str
 
 
 def zigzags(stage: Stage, ahead: Container[View]) -> bool:
-    """Whether every other step takes the tiles backwards, and so starts on those that are still in the cache."""
+    """Whether every other step takes the tiles backwards, to start on those that are still in the cache."""
     terms = (term for node in stage.products for term in node.terms)
     is_large = sum(matrix.values.nbytes for view, matrix in terms if view not in ahead) > _CACHE_BYTES
     return is_large and stage.is_loop and stage.size >= 2 * tile_of(stage)
 
 
 def ahead_of(
-    function: CFunction, stage: Stage, ahead: Container[View], step_of: Callable[[Node], int], y_step: int
+    function: CFunction, stage: Stage, ahead: Container[View], step_of: Callable[[CNode], int], y_step: int
 ) -> list[str]:
     """Sums the `ahead` terms of `rows` steps into `y`. `step_of` says how far apart a buffer's steps lie."""
     lines, done = [], 0
     for nodes in bundles_of(stage):
         gates = Gates(function, nodes, tile_of(stage))
         early = [(number, view) for number, (view, _) in enumerate(gates.terms) if view in ahead]
-        if terms := [_Term(number, function.pointer(view), step_of(view.node)) for number, view in early]:
+        if terms := [_RowTerm(number, function.pointer(view), step_of(view.node)) for number, view in early]:
             lines += _of_rows(function, gates, terms, offset("y", done), y_step, "rows")
             done += gates.columns
     return lines
@@ -92,7 +92,7 @@ def alone(function: CFunction, stage: Stage) -> list[str]:
         return offset(pointer, *(times(axis.name, rows.stride_at(axis.unit)) for axis in axes))
 
     terms = [
-        _Term(number, moved(function.pointer(node.operands[number]), rows), rows.stride_at(1))
+        _RowTerm(number, moved(function.pointer(node.operands[number]), rows), rows.stride_at(1))
         for number, rows in enumerate(corners)
     ]
     results = View(node, 0, (corners[0].size,), (gates.columns,))
@@ -104,11 +104,11 @@ def alone(function: CFunction, stage: Stage) -> list[str]:
 
 
 def _of_rows(
-    function: CFunction, gates: Gates, terms: Sequence[_Term], y: str, y_step: int, rows: str | int
+    function: CFunction, gates: Gates, terms: Sequence[_RowTerm], y: str, y_step: int, rows: str | int
 ) -> list[str]:
     y = offset(y, times("row", y_step))
 
-    def of_term(term: _Term) -> list[str]:
+    def of_term(term: _RowTerm) -> list[str]:
         (view, matrix), x, lines = gates.terms[term.number], offset(term.x, times("row", term.x_step)), []
         start, start_step = (gates.bias(), 0) if term is terms[0] else (y, y_step)
         if matrix.scales is not None:
@@ -125,7 +125,7 @@ def _of_rows(
     return loop("row", rows, [f"const int count = KSEQ_LEAST({rows} - row, KSEQ_ROWS);", *lines], "KSEQ_ROWS")
 
 
-def _operand(function: CFunction, name: str, matrix: Matrix, rows: str) -> list[str]:
+def _operand(function: CFunction, name: str, matrix: CMatrix, rows: str) -> list[str]:
     function.stack += 2 * (matrix.depth + -matrix.depth % 4) + 4
     return [
         f"int16_t {name}[{f'{rows} * ' * bool(rows)}KSEQ_ROOM({matrix.depth})] KSEQ_ALIGNED;",
@@ -133,7 +133,7 @@ def _operand(function: CFunction, name: str, matrix: Matrix, rows: str) -> list[
     ]
 
 
-def _rounding(function: CFunction, view: View, matrix: Matrix, x: str, name: str, row: str) -> list[str]:
+def _rounding(function: CFunction, view: View, matrix: CMatrix, x: str, name: str, row: str) -> list[str]:
     q, unit = offset(name, f"{row} * KSEQ_ROOM({matrix.depth})" * bool(row)), f"{name}_unit[{row or 0}]"
     lines = function.arithmetic.rounding(function.buffer(view.node), view.node, matrix, x, q, unit)
     return [*lines, f"kseq_arrange({q}, {matrix.depth}, {int(matrix.is_coarse)});"]

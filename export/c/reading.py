@@ -1,4 +1,4 @@
-"""From a loop-free `Network` to a `Step`."""
+"""From a loop-free `Network` to a `CStep`."""
 
 import copy
 import dataclasses
@@ -10,7 +10,7 @@ import numpy as np
 
 from kseq.base.ports import STATE_IN
 from kseq.export.c import formulas, moving
-from kseq.export.c.graph import Interval, Node, Step, View, Weights, copied, each, known, reduced, shaped
+from kseq.export.c.graph import CNode, CStep, Interval, View, Weights, copied, each, known, reduced, shaped
 from kseq.export.c.weighing import DEEPEST, Weigher
 from kseq.export.network import ir
 from kseq.export.network.ir import Network, Operator, Value
@@ -48,9 +48,9 @@ def unsupported(network: Network, integer: bool) -> set[str]:
     return missing
 
 
-def read(network: Network, weigher: Weigher, interval: Callable[[Value], Interval] | None) -> Step:
+def read(network: Network, weigher: Weigher, interval: Callable[[Value], Interval] | None) -> CStep:
     """`interval` gives the values that calibration met."""
-    return _Reader(weigher, interval).step(network)
+    return _StepReader(weigher, interval).step(network)
 
 
 def _is_pure(op: Operator) -> bool:
@@ -62,18 +62,18 @@ def _settings(op: Operator) -> list[Any]:
     return [x for place, x in enumerate(op.inputs) if place not in moved]
 
 
-class _Reader:
+class _StepReader:
     def __init__(self, weigher: Weigher, interval: Callable[[Value], Interval] | None) -> None:
         self._weigher, self._interval, self._space = weigher, interval, moving.Addresses()
         self._tensors: dict[Value, View | np.ndarray] = {}  # An array holds addresses.
         self._folded: dict[Value, Value] = {}
         self._unweighted: set[Value] = set()  # What comes of an input with no weights between
 
-    def step(self, network: Network) -> Step:
-        pairs, step = states_of(network), Step({}, {}, {})
+    def step(self, network: Network) -> CStep:
+        pairs, step = states_of(network), CStep({}, {}, {})
         given = {}
         for name, x in network.inputs.items():
-            given[name] = Node("state" if name in pairs else "input", math.prod(x.shape), _stored(x))
+            given[name] = CNode("state" if name in pairs else "input", math.prod(x.shape), _stored(x))
             view = given[name].view(x.shape)
             self._note(x, formulas.cast(view, x.dtype))
             self._unweighted |= set() if name in pairs else {x}
@@ -87,7 +87,7 @@ class _Reader:
         for name, y in network.outputs.items():
             if name not in pairs.values():
                 seen = self._interval(y) if self._interval and y.is_float and y.data is None else None
-                port = Node("output", math.prod(y.shape), _stored(y), seen=seen)
+                port = CNode("output", math.prod(y.shape), _stored(y), seen=seen)
                 is_flag = y.dtype == bool
                 new = moving.joined([formulas.cast(self.view(y), _FLAG)]) if is_flag else self._whole(y)
                 step.outputs[name] = port, new
@@ -108,7 +108,7 @@ class _Reader:
         tensor = self._tensors[x] if x in self._tensors else self.view(x)
         return self._space.of(tensor) if isinstance(tensor, View) else tensor
 
-    def _whole(self, x: Value) -> Node:
+    def _whole(self, x: Value) -> CNode:
         return self._space.join(self.addresses(x))
 
     def _note(self, x: Value, view: View) -> None:
@@ -168,7 +168,7 @@ class _Reader:
             assert total
             return each("add", total, self.view(bias)) if bias else total
         offsets = np.broadcast_to(bias.data, columns) if bias and has_bias else np.zeros(columns, "float32")  # type: ignore[arg-type]
-        node, start = Node("product", math.prod(rows) * columns, data=Weights([], offsets)), 0
+        node, start = CNode("product", math.prod(rows) * columns, data=Weights([], offsets)), 0
         for run in runs:
             is_readable = run.node.op != "constant" and (run.strides[-1] == 1 or run.shape[-1] == 1)
             run, depth = run if is_readable else copied(run), run.shape[-1]
@@ -217,7 +217,7 @@ class _Reader:
             steps = batch, down * strides[0], across * strides[1], down * gaps[0], across * gaps[1], channel
             return View(whole.node, whole.offset, (len(x), *counts, *kernel, x.shape[3]), steps)
 
-        places = windows(Node("input", x.size).view(x.shape))
+        places = windows(CNode("input", x.size).view(x.shape))
         if places.size < x.size:  # As where a dilated kernel meets its history
             return self._space.view(x.ravel()[places.places()])
         return windows(self._space.view(x))
@@ -374,14 +374,14 @@ def _padding(
 
 _WEIGHTED = {"FULLY_CONNECTED", "CONV_2D", "TRANSPOSE_CONV", "GATHER"}
 _RULES: dict[str, Callable[..., View]] = {
-    "FULLY_CONNECTED": _Reader.dense,
-    "BATCH_MATMUL": _Reader.batch_product,
-    "CONV_2D": _Reader.convolution,
-    "TRANSPOSE_CONV": _Reader.transposed_convolution,
-    "DEPTHWISE_CONV_2D": _Reader.depthwise,
-    "MAX_POOL_2D": _Reader.pooling,
-    "AVERAGE_POOL_2D": _Reader.pooling,
-    "RESIZE_BILINEAR": _Reader.bilinear,
-    "CUMSUM": _Reader.running_sum,
-    "GATHER": _Reader.gather,
+    "FULLY_CONNECTED": _StepReader.dense,
+    "BATCH_MATMUL": _StepReader.batch_product,
+    "CONV_2D": _StepReader.convolution,
+    "TRANSPOSE_CONV": _StepReader.transposed_convolution,
+    "DEPTHWISE_CONV_2D": _StepReader.depthwise,
+    "MAX_POOL_2D": _StepReader.pooling,
+    "AVERAGE_POOL_2D": _StepReader.pooling,
+    "RESIZE_BILINEAR": _StepReader.bilinear,
+    "CUMSUM": _StepReader.running_sum,
+    "GATHER": _StepReader.gather,
 }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kseq.export.c.graph import GIVEN, Node, Step, View
+from kseq.export.c.graph import GIVEN, CNode, CStep, View
 from kseq.export.c.stages import Fuser, Stage
 from kseq.export.c.text import WIDEST_VECTOR
 from kseq.export.c.tiles import tile_of
@@ -23,7 +23,7 @@ _MOST_STAGES = 400  # A step of more is an unrolled window.
 _ROOMY = 256  # A buffer of so many values is worth aligning.
 
 
-class Place(NamedTuple):
+class Spot(NamedTuple):
     array: str
     offset: int
 
@@ -41,12 +41,12 @@ class Schedule:
     stages: list[Stage]
     span: int
     ahead: dict[Stage, set[View]]
-    aliases: dict[Node, View]
-    places: dict[Node, Place]
+    aliases: dict[CNode, View]
+    places: dict[CNode, Spot]
     sizes: dict[tuple[str, np.dtype], int]
 
 
-def scheduled(step: Step, is_stream: bool, stored_as: Callable[[Node], np.dtype]) -> Schedule:
+def scheduled(step: CStep, is_stream: bool, stored_as: Callable[[CNode], np.dtype]) -> Schedule:
     fuser = Fuser(step)
     stages = [*fuser.stages, *fuser.updates, *fuser.results]
     ahead = _ahead(stages) if is_stream and len(stages) <= _MOST_STAGES else {}
@@ -81,7 +81,7 @@ def _in_order(stages: list[Stage]) -> list[Stage]:
     return sorted(stages, key=lambda stage: stage.phase)
 
 
-def _writers(stages: Iterable[Stage]) -> dict[Node, list[Stage]]:
+def _writers(stages: Iterable[Stage]) -> dict[CNode, list[Stage]]:
     writers = defaultdict(list)
     for stage in stages:
         for _, view in stage.stores:
@@ -130,9 +130,9 @@ def _set_phases(stages: list[Stage], ahead: dict[Stage, set[View]], results: lis
         stage.phase = last
 
 
-def _update_in_place(stages: list[Stage], fuser: Fuser, ahead: dict[Stage, set[View]]) -> dict[Node, View]:
-    """Where nothing needs the old state any more, a stage stores the new one over it, and it is not copied."""
-    aliases: dict[Node, View] = {}
+def _update_in_place(stages: list[Stage], fuser: Fuser, ahead: dict[Stage, set[View]]) -> dict[CNode, View]:
+    """Where nothing needs the old state any more, a stage stores the new one over it, with no copy."""
+    aliases: dict[CNode, View] = {}
     for update in fuser.updates:
         (source,), ((_, target),) = update.reads, update.stores
         node, maker = source.node, fuser.makers.get(source.node)
@@ -171,9 +171,9 @@ def _reads_before_writing(stage: Stage, target: View) -> bool:
 def _places(
     stages: list[Stage],
     ahead: dict[Stage, set[View]],
-    stored_as: Callable[[Node], np.dtype],
-    aliases: Iterable[Node] = (),
-) -> tuple[dict[Node, Place], dict[tuple[str, np.dtype], int]]:
+    stored_as: Callable[[CNode], np.dtype],
+    aliases: Iterable[CNode] = (),
+) -> tuple[dict[CNode, Spot], dict[tuple[str, np.dtype], int]]:
     """Each buffer takes the lowest place that is free from its first store to its last read."""
     touches = defaultdict(list)
     for index, stage in enumerate(stages):
@@ -191,5 +191,5 @@ def _places(
                 break
             offset = max(offset, -(-end // unit) * unit)
         live.append((offset, offset + node.size, last))
-        places[node], sizes[key] = Place(key[0], offset), max(sizes.get(key, 0), offset + node.size)
+        places[node], sizes[key] = Spot(key[0], offset), max(sizes.get(key, 0), offset + node.size)
     return places, sizes

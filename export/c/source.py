@@ -9,20 +9,20 @@ import numpy as np
 
 from kseq.base.ports import Port
 from kseq.export.c import gates, reading
-from kseq.export.c.arithmetic import Arithmetic, Floats
+from kseq.export.c.arithmetic import Arithmetic, Floating
 from kseq.export.c.bounds import Bounds
 from kseq.export.c.calls import Printer
 from kseq.export.c.fixed import Fixed
-from kseq.export.c.graph import Node, Step
+from kseq.export.c.graph import CNode, CStep
 from kseq.export.c.schedule import Schedule, scheduled
-from kseq.export.c.text import Constants, block, helpers, literal
+from kseq.export.c.text import ConstantPool, block, helpers, literal
 from kseq.export.c.weighing import Precision, Weigher
 from kseq.export.headers import c_string, c_type, pacing
 from kseq.export.network.ids import id_limits
 from kseq.export.network.ir import Network
 from kseq.export.quantize.observing import Observations
 from kseq.export.quantize.ranges import Ranges
-from kseq.export.runtime.compiled import FIRST_LINE, Description
+from kseq.export.runtime.compiled import FIRST_LINE, Description, size_of
 
 _HEADER = Template("""\
 #ifndef KSEQ_H_INCLUDED
@@ -35,8 +35,8 @@ _HEADER = Template("""\
 extern "C" {
 #endif
 
-/* A step takes SIZE values of each input and gives SIZE of each output, in row-major order. A value stands for
- * itself times SCALE. */
+/* A step takes SIZE values of each input and gives SIZE of each output, in row-major order. A value stands
+ * for itself times SCALE. */
 #define KSEQ_INPUT_COUNT $input_count
 #define KSEQ_OUTPUT_COUNT $output_count
 $ports
@@ -102,8 +102,8 @@ def printed(
     weigher = Weigher(network, precision, observed.grams if observed else {})
     step = reading.read(network, weigher, ranges.interval if ranges else None)
     gates.separate(step)
-    constants = Constants()
-    arithmetic: Arithmetic = Fixed(constants, Bounds(step, precision)) if observed else Floats(constants)
+    constants = ConstantPool()
+    arithmetic: Arithmetic = Fixed(constants, Bounds(step, precision)) if observed else Floating(constants)
     schedule = scheduled(step, "block" in network.metadata, arithmetic.stored_as)
     printer = Printer(step, schedule, arithmetic, constants)
     body = printer.span()
@@ -142,9 +142,12 @@ def printed(
         size * dtype.itemsize for (array, dtype), size in schedule.sizes.items() if array == "passed"
     )
     state_size = sum(size * dtype.itemsize for dtype, size in members.values())
+    inputs, outputs, states = _ports(network, step, arithmetic)
     description = Description(
         name,
-        *_ports(network, step, arithmetic),
+        inputs,
+        outputs,
+        states,
         metadata=network.metadata,
         id_limits=limits,
         figures={
@@ -183,7 +186,7 @@ def header_of(source: bytes) -> bytes:
     return source[: source.index(end) + len(end)]
 
 
-def _members(step: Step, schedule: Schedule, arithmetic: Arithmetic) -> dict[str, tuple[np.dtype, int]]:
+def _members(step: CStep, schedule: Schedule, arithmetic: Arithmetic) -> dict[str, tuple[np.dtype, int]]:
     """C has no empty arrays."""
     states = [state for state, _ in step.states.values()]
     carried = (
@@ -193,10 +196,10 @@ def _members(step: Step, schedule: Schedule, arithmetic: Arithmetic) -> dict[str
     return {"carried": carried, **dict(sorted(work.items(), key=lambda member: -member[1][0].itemsize))}
 
 
-def _ports(network: Network, step: Step, arithmetic: Arithmetic) -> list[list[Port]]:
+def _ports(network: Network, step: CStep, arithmetic: Arithmetic) -> list[list[Port]]:
     """The inputs, the outputs and the states."""
 
-    def port(name: str, node: Node, values: Mapping[str, Any]) -> Port:
+    def port(name: str, node: CNode, values: Mapping[str, Any]) -> Port:
         given = values.get(name)
         dtype = "bool" if given and given.dtype == bool else arithmetic.stored_as(node).name
         return Port(name, given.shape if given else (1, node.size), dtype, arithmetic.scale(node))
@@ -212,25 +215,25 @@ def _port_lines(name: str, description: Description) -> list[str]:
     lines = []
     for side, ports in ("input", description.inputs), ("output", description.outputs):
         for number, port in enumerate(ports):
-            key = f"{name}_{side}_{number}"
+            key, about = f"{name}_{side}_{number}", f"{c_string(port.name)}, {list(port.shape)}"
             lines += [
                 "",
-                f"typedef {c_type(np.dtype(port.dtype))} {key}_t; /* {c_string(port.name)}, {list(port.shape)} */",
-                f"#define {key.upper()}_SIZE {int(np.prod(port.shape))}",
+                f"typedef {c_type(np.dtype(port.dtype))} {key}_t; /* {about} */",
+                f"#define {key.upper()}_SIZE {size_of(port)}",
                 f"#define {key.upper()}_SCALE {literal(port.scale or 1)}",
             ]
     return lines
 
 
-def _id_check(number: int, ids: Node, rows: int) -> list[str]:
+def _id_check(number: int, ids: CNode, rows: int) -> list[str]:
     value = f"input_{number}[i]"
     test = f"!({value} >= 0 && {value} < {rows})" if ids.is_real else f"(uint64_t){value} >= {rows}u"
     is_possible = ids.dtype.kind != "u" or rows <= np.iinfo(ids.dtype).max
     return block(f"for (size_t i = 0; i < steps * {ids.size}; i++)", [f"is_outside |= {test};"]) * is_possible
 
 
-def _multiply_adds(step: Step) -> int:
-    def count(node: Node) -> int:
+def _multiply_adds(step: CStep) -> int:
+    def count(node: CNode) -> int:
         if node.op == "product":
             return node.size * sum(matrix.depth for matrix in node.data.matrices)
         is_dot = node.op == "reduce" and node.data == "add" and node.operands[0].node.op == "mul"

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kseq.export.c.gates import is_row_product
-from kseq.export.c.graph import GIVEN, Node, Step, View, copied, is_nest
+from kseq.export.c.graph import GIVEN, CNode, CStep, View, copied, is_nest
 
 _HEAVIEST = 120  # Operations in a stage, about. Past it, a long window's steps would fuse without end.
 _PRODUCT_WEIGHT = 12
@@ -20,8 +20,8 @@ class Stage:
     """
 
     size: int
-    nodes: list[Node]
-    stores: list[tuple[Node, View]] = dataclasses.field(default_factory=list)
+    nodes: list[CNode]
+    stores: list[tuple[CNode, View]] = dataclasses.field(default_factory=list)
     phase: int = 0
 
     @property
@@ -29,7 +29,7 @@ class Stage:
         return [view for node in self.nodes for view in node.operands if view.node not in self.nodes]
 
     @property
-    def products(self) -> list[Node]:
+    def products(self) -> list[CNode]:
         return [node for node in self.nodes if node.op == "product"]
 
     @property
@@ -43,7 +43,7 @@ class Stage:
         last = self.nodes[-1]
         return cuts | ({self.size // last.size} - {self.size} if last.op == "reduce" else set())
 
-    def can_store(self, node: Node, target: View) -> bool:
+    def can_store(self, node: CNode, target: View) -> bool:
         if not target.cuts and target.is_run:
             return True
         return not self.products and node.op != "reduce" and is_nest(self.cuts | target.cuts)
@@ -57,9 +57,9 @@ class Fuser:
         results: Those that write the outputs. They come last, so an output may be an input's array.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: CStep) -> None:
         self.stages: list[Stage] = []
-        self.makers: dict[Node, Stage] = {}
+        self.makers: dict[CNode, Stage] = {}
         nodes = step.nodes()
         ends = {new for _, new in (*step.states.values(), *step.outputs.values())}
         roots = _roots(nodes)
@@ -84,7 +84,7 @@ class Fuser:
                 if maker and (store := (view.node, view.node.view())) not in maker.stores:
                     maker.stores.append(store)
 
-    def _safe(self, port: Node, new: Node) -> list[tuple[View, View]]:
+    def _safe(self, port: CNode, new: CNode) -> list[tuple[View, View]]:
         """The pieces of a state or an output, set aside first if what they read may be overwritten."""
         pieces = sorted(zip(new.operands, new.data, strict=True), key=lambda piece: piece[1].offset)
         is_shift = all(
@@ -96,7 +96,7 @@ class Fuser:
             return [(new.view(), new.view())]
         return pieces
 
-    def _compute(self, root: Node) -> None:
+    def _compute(self, root: CNode) -> None:
         if root.op in GIVEN or root in self.makers:
             return
         if root.op == "join":
@@ -115,7 +115,7 @@ class Fuser:
         self.stages.append(stage)
         self.makers |= dict.fromkeys(stage.nodes, stage)
 
-    def _join(self, join: Node) -> None:
+    def _join(self, join: CNode) -> None:
         for source, target in zip(join.operands, join.data, strict=True):
             self._compute(source.node)
             maker = self.makers.get(source.node)
@@ -125,13 +125,13 @@ class Fuser:
                 self.stages.append(_copy(source, target))
         self.makers[join] = None  # type: ignore[assignment]
 
-    def _fused(self, root: Node) -> Stage:
+    def _fused(self, root: CNode) -> Stage:
         size = root.operands[0].size if root.op == "reduce" else root.size
         if root.op == "product":
             return Stage(size, [root])
         if root.op == "reduce" and not is_nest(Stage(size, [root]).cuts):
             root.operands[0] = copied(root.operands[0])
-        apart: set[Node] = set()
+        apart: set[CNode] = set()
         while True:
             stage = Stage(size, list(self._reached(root, size, apart, set())))
             # What one operand needs whole and another through strides must be in memory.
@@ -150,7 +150,7 @@ class Fuser:
                 return stage
             apart |= unfit
 
-    def _reached(self, node: Node, size: int, apart: set[Node], met: set[Node]) -> Iterator[Node]:
+    def _reached(self, node: CNode, size: int, apart: set[CNode], met: set[CNode]) -> Iterator[CNode]:
         met.add(node)
         for view in node.operands:
             other = view.node
@@ -159,13 +159,13 @@ class Fuser:
         yield node
 
 
-def _roots(nodes: list[Node]) -> set[Node]:
+def _roots(nodes: list[CNode]) -> set[CNode]:
     """Those that must be in memory."""
     roots = {node for node in nodes if not (node.is_elementwise or _fuses(node))}
     roots |= {
         v.node for node in nodes for v in node.operands if not _is_fusable(node, v) and node.op != "join"
     }
-    weights: dict[Node, int] = {}
+    weights: dict[CNode, int] = {}
     for node in nodes:
         own = _PRODUCT_WEIGHT if node.op == "product" else 1
         weights[node] = own + sum(weights[view.node] for view in node.operands if view.node not in roots)
@@ -174,13 +174,13 @@ def _roots(nodes: list[Node]) -> set[Node]:
     return roots
 
 
-def _fuses(product: Node) -> bool:
+def _fuses(product: CNode) -> bool:
     if not is_row_product(product):
         return False
     return sum(m.depth for m in product.data.matrices if m.scales is not None) <= _DEEPEST_FUSED
 
 
-def _is_fusable(reader: Node, view: View) -> bool:
+def _is_fusable(reader: CNode, view: View) -> bool:
     """Integers are computed one by one, and would hold up a stage of vectors."""
     node = view.node
     if reader.op in ("product", "join") or not view.is_whole or not (node.is_elementwise or _fuses(node)):
@@ -188,7 +188,7 @@ def _is_fusable(reader: Node, view: View) -> bool:
     return reader.op != "lookup" and (has_integers(reader) or not has_integers(node))
 
 
-def has_integers(node: Node) -> bool:
+def has_integers(node: CNode) -> bool:
     return not node.is_real or (node.op != "lookup" and not all(view.node.is_real for view in node.operands))
 
 
@@ -197,6 +197,6 @@ def _copy(source: View, target: View) -> Stage:
     return Stage(node.size, [node], [(node, target)])
 
 
-def _copies(port: Node, pieces: list[tuple[View, View]]) -> list[Stage]:
+def _copies(port: CNode, pieces: list[tuple[View, View]]) -> list[Stage]:
     moves = [(source, target._replace(node=port)) for source, target in pieces]
     return [_copy(source, target) for source, target in moves if source.merged() != target.merged()]

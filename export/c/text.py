@@ -49,7 +49,7 @@ def loop(name: str, count: str | int, lines: Iterable[str], step: str | int = 1)
     return block(f"for (int {name} = 0; {name} < {count}; {advance})", lines)
 
 
-class Constants:
+class ConstantPool:
     """Equal arrays are stored once."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kseq.export.c.functions import CFunction
-from kseq.export.c.graph import Node
+from kseq.export.c.graph import CNode
 from kseq.export.c.stages import Stage
 from kseq.export.c.text import WIDEST_VECTOR, block, loop, offset, times
 
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
     number: str | int = 1
 
 
-def bundles_of(stage: Stage) -> list[list[Node]]:
+def bundles_of(stage: Stage) -> list[list[CNode]]:
     """Products of the same operands share their tiles."""
     alike, most = defaultdict(list), WIDEST_TILE // WIDEST_VECTOR
     for node in stage.products:
@@ -47,7 +47,7 @@ def tile_of(stage: Stage) -> int:
 class Gates:
     """A bundle of products. A tile holds `tile` columns of the first, then as many of the next."""
 
-    def __init__(self, function: CFunction, nodes: Sequence[Node], tile: int) -> None:
+    def __init__(self, function: CFunction, nodes: Sequence[CNode], tile: int) -> None:
         self._function, self.nodes, self._tile = function, nodes, tile
         self.size = len(nodes[0].data.bias)
         self.columns = self.size * len(nodes)
@@ -75,6 +75,7 @@ class Gates:
         matrix, width = self.terms[term][1], tile.size * len(self.nodes)
         depth, steps = matrix.depth, rows or Rows()
         ends = start, steps.start, y, steps.y, steps.number
+        arguments: tuple[str | int, ...]
         if matrix.scales is None:
             name, arguments = ("multiply_rows", (x, steps.x, *ends)) if rows else ("multiply", (x, start, y))
             arguments = self.at(self._weights(term), tile, depth), depth, width, *arguments
@@ -84,11 +85,11 @@ class Gates:
             name, arguments = "multiply8", (*weights, depth, width, x, f"{x}_unit", +matrix.is_coarse, *ends)
         return f"kseq_{name}({', '.join(map(str, arguments))});"
 
-    def _tiled(self, values: Callable[[Node], np.ndarray]) -> list[np.ndarray]:
+    def _tiled(self, values: Callable[[CNode], np.ndarray]) -> list[np.ndarray]:
         gates, starts = list(map(values, self.nodes)), range(0, self.size, self._tile)
         return [np.concatenate([x[at : at + self._tile] for x in gates]) for at in starts]
 
-    def _constant(self, kind: str, values: Callable[[Node], np.ndarray]) -> str:
+    def _constant(self, kind: str, values: Callable[[CNode], np.ndarray]) -> str:
         return self._function.constants(kind, np.concatenate(self._tiled(values)))
 
     def _weights(self, term: int) -> str:

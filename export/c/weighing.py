@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kseq.export.c.graph import Matrix
+from kseq.export.c.graph import CMatrix
 from kseq.export.network.ir import Network, Operator, Value, constant, options
 from kseq.export.quantize import rounding
 from kseq.export.quantize.observing import Gram
@@ -49,17 +49,17 @@ class Weigher:
         """Integers multiply weights that are not rounded one by one."""
         return self._precision.mode != "int8" or self.rounds(weights)
 
-    def _matrix(self, weights: Value, start: int, stop: int, is_input: bool) -> Matrix:
+    def _matrix(self, weights: Value, start: int, stop: int, is_input: bool) -> CMatrix:
         """The weights that meet these values of the operand. Nothing bounds the scales of an input."""
         assert weights.data is not None
         values = weights.data.reshape(weights.shape[0], -1)[:, start:stop]
         if not self.rounds(weights):
-            return Matrix(values)
+            return CMatrix(values)
         gram = self._grams.get(weights)
         rounded = rounding.quantized(values, 0, gram and (gram[0][start:stop, start:stop], gram[1]))
         assert rounded.data is not None and rounded.grid
         is_coarse = self._precision.coarse and min(values.shape) >= _COARSE_FROM and not is_input
-        return Matrix(rounded.data, rounded.grid.scale, is_coarse)
+        return CMatrix(rounded.data, rounded.grid.scale, is_coarse)
 
     def _table(self, table: Value, axis: int) -> Value:
         assert table.data is not None

@@ -55,6 +55,15 @@ class Description(NamedTuple):
         return content + f" {hashlib.sha256(content).hexdigest()} */\n".encode()
 
 
+def shape_of(port: Port) -> tuple[int, ...]:
+    """No size in a description is free."""
+    return tuple(size or 0 for size in port.shape)
+
+
+def size_of(port: Port) -> int:
+    return math.prod(shape_of(port))
+
+
 def is_c(content: bytes) -> bool:
     return bool(OWN_FIRST_LINE.match(content[:100].removeprefix(b"\xef\xbb\xbf")))
 
@@ -94,7 +103,7 @@ def compiler() -> list[str]:
 
 
 class Described:
-    """A session that cannot run. As in a streaming file of any format, states are ports and the length is free."""
+    """A session that cannot run. As in any streaming file, states are ports and the length is free."""
 
     def __init__(self, description: Description) -> None:
         self.description, self.metadata = description, dict(description.metadata)
@@ -123,16 +132,18 @@ class CSession(Described):
         memory = np.zeros(size + _ALIGNMENT, "uint8")
         state = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
         self._address, self._memory, self._lock = state.ctypes.data, memory, threading.Lock()
-        ends = itertools.accumulate(math.prod(p.shape) * np.dtype(p.dtype).itemsize for p in described.states)
+        ends = itertools.accumulate(size_of(p) * np.dtype(p.dtype).itemsize for p in described.states)
         self._states = [
-            (STATE_IN + port.name, STATE_OUT + port.name, part.view(port.dtype).reshape(port.shape))
+            (STATE_IN + port.name, STATE_OUT + port.name, part.view(port.dtype).reshape(shape_of(port)))
             for port, part in zip(described.states, np.split(state, list(ends)), strict=False)
         ]
         self._inputs = [
-            (p.name, np.dtype(p.dtype), math.prod(p.shape), p.name in self._timed) for p in described.inputs
+            (p.name, np.dtype(p.dtype), size_of(p), p.name in self._timed) for p in described.inputs
         ]
         sequences = self.metadata["sequence_outputs"]
-        self._outputs = [(p.name, np.dtype(p.dtype), p.shape, p.name in sequences) for p in described.outputs]
+        self._outputs = [
+            (p.name, np.dtype(p.dtype), shape_of(p), p.name in sequences) for p in described.outputs
+        ]
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Arrays:
         check_ids(feed, self.description.id_limits)
@@ -157,7 +168,7 @@ class CSession(Described):
         return results
 
 
-def _pointer(array: np.ndarray) -> Any:
+def _pointer(array: Any) -> Any:
     """The quick way takes only what can be written."""
     return ctypes.byref(ctypes.c_char.from_buffer(array)) if array.flags.writeable else array.ctypes
 
@@ -186,7 +197,8 @@ def _compiled(content: bytes, name: str, arrays: int) -> tuple[Any, int]:
         done = subprocess.run([*command, *arguments], capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise ExportError(
-                f"The compiler {shlex.join(command)} failed. Name another in `CC`. It says: {done.stderr.strip()[:600]}"
+                f"The compiler {shlex.join(command)} failed. Name another in `CC`. It says: "
+                f"{done.stderr.strip()[:600]}"
             )
         loaded = ctypes.CDLL(str(library))
     run = getattr(loaded, f"{name}_run")
