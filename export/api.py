@@ -14,7 +14,7 @@ from kseq.export.micro.header import header_path
 from kseq.export.options import INTEGER_MODES, Options
 from kseq.export.report import Report
 from kseq.export.runtime import worker
-from kseq.export.runtime.compiled import OWN_FIRST_LINE, compiler
+from kseq.export.runtime.compiled import OWN_FIRST_LINE
 
 
 def to_tflite(
@@ -112,7 +112,6 @@ def to_c(
         raise ExportError(f"The name of a C file must end in .c. Received {options.path.name!r}.")
     check_own(options.path, OWN_FIRST_LINE, "The export")
     check_own(options.path.with_suffix(".h"), OWN_FIRST_LINE, f"The header of {options.path.name!r}")
-    compiler()
     return _export(model, options, routes.to_c)
 
 

@@ -132,7 +132,7 @@ def _inspect(given: argparse.Namespace) -> str:
 
 
 def _description(name: Path, path: Path, unsafe: bool) -> str:
-    content = path.read_bytes()
+    content = runners.read(path)
     described = Described(description_of(content)) if is_c(content) else None
     run = runners.Runner(described) if described and not unsafe else runners.load(path)
     rows: list[tuple[str, Any]] = [("state", port) for port in run.states]

@@ -1,6 +1,7 @@
 """For each kind of export: how its float file is made, what is tried from that, and what runs it."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -27,7 +28,7 @@ from kseq.export.quantize.rounding import Sparing
 from kseq.export.quantize.search import AsItIs, Integers, Search, Shrink, SmallWeights
 from kseq.export.quantize.tflite import with_small_weights
 from kseq.export.runtime import runners
-from kseq.export.runtime.compiled import description_of
+from kseq.export.runtime.compiled import compiler, description_of
 from kseq.export.runtime.worker import isolated
 from kseq.export.tflite import converter as tflite_converter
 from kseq.export.tflite import loop
@@ -37,6 +38,7 @@ from kseq.export.verify.feeding import Opener
 from kseq.export.verify.verifier import TOLERANCES
 
 MOST_UNROLLED_STEPS = 1024  # Over all layers and directions.
+MOST_C_WEIGHTS = 2**24
 # TensorFlow's names for TFLite's operators, where they differ by more than case.
 _SOURCES = {"GELU": "erfc?|tanh", "WHILE": "(stateless)?while", "IF": "(stateless)?if", "TOPK_V2": "topkv2"}
 
@@ -78,14 +80,19 @@ def to_tflite(subject: Subject) -> ExportRoute:
 
 
 def to_c(subject: Subject) -> ExportRoute:
-    options = subject.options
+    options, opener = subject.options, functools.partial(runners.open_c, compiler())
+    if (count := sum(math.prod(weight.shape) for weight in subject.model.weights)) > MOST_C_WEIGHTS:
+        raise ExportError(
+            f"The model {subject.model.name!r} has {count:,} weights, and a C file holds at most "
+            f"{MOST_C_WEIGHTS:,}: for more, compilers take gigabytes. Export it to TFLite or ONNX, or in parts."
+        )
 
     def printing(content: bytes, data: Calibration | None) -> Search:
         return Printing(
             ir.read(content), identifier(options.path), options.quantize, data, _may_spare(options)
         )
 
-    return ExportRoute(on_tensorflow(_for_printing), printing, extras=_for_c)
+    return ExportRoute(on_tensorflow(_for_printing), printing, opener, _for_c)
 
 
 def _for_tflite(micro: bool, content: bytes, path: Path) -> tuple[dict[str, Any], dict[Path, bytes]]:

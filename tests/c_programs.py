@@ -10,12 +10,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from source_tree import ROOT
+
+sys.path.append(str(ROOT / "examples"))
+
+from emulator import Chip
 
 STRICT = "-Wall", "-Wextra", "-pedantic", "-Werror"
 SANITIZED = "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-O1", "-g"
 ZIG = sys.executable, "-m", "ziglang"
 _TYPES = {"float": "float32"}
-_CPU = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+_CPU = Path("/proc/cpuinfo").read_text().split() if Path("/proc/cpuinfo").exists() else []
 # The flags that choose each form, and what the processor must have for it.
 FORMS = {
     "plain": (["-DKSEQ_PLAIN"], ""),
@@ -28,11 +33,21 @@ FORMS = {
 }
 
 
+def can_run(form):
+    return not FORMS[form][1] or FORMS[form][1] in _CPU
+
+
 def flags_of(form):
-    flags, needed = FORMS[form]
-    if needed and (platform.machine() != "x86_64" or f" {needed} " not in _CPU):
-        pytest.skip(f"This processor has no {needed}.")
-    return flags
+    if FORMS[form][1] and platform.machine() != "x86_64":
+        pytest.skip("This form is for x86.")
+    return FORMS[form][0]
+
+
+def chip(path, core, compiler=None, *flags):
+    """The file on an emulated core. Any warning fails."""
+    if compiler:
+        command_of("arm-none-eabi-gcc")
+    return Chip(path, core, compiler, ["-std=c99", *STRICT, *flags])
 
 
 def command_of(compiler):
@@ -40,8 +55,26 @@ def command_of(compiler):
     if shutil.which(compiler):
         return [compiler]
     if compiler.startswith("clang"):
-        return [*ZIG, "c++" if compiler.endswith("++") else "cc"]
+        return [*ZIG, "cc", "-fno-sanitize=all"]  # `-x c++` chooses the language.
     pytest.skip(f"There is no {compiler}.")
+
+
+def build(target, *arguments, compiler="gcc"):
+    """Any warning fails."""
+    language = ("-x", "c++", "-std=c++11") if compiler.endswith("++") else ("-std=c99",)
+    command = [*command_of(compiler), *language, "-O2", *STRICT, *arguments, "-o", target]
+    built = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert not built.returncode and not built.stderr, built.stderr[:3000]
+    return target
+
+
+def output_of(folder, main, *paths, flags=(), compiler="gcc"):
+    """What a program prints whose `main` has this body."""
+    includes = "".join(f'#include "{path.with_suffix(".h")}"\n' for path in paths)
+    source = folder / "main.c"
+    source.write_text(f"#include <stdio.h>\n#include <string.h>\n{includes}int main(void) {{{main}}}\n")
+    program = build(folder / "main", source, *paths, "-lm", *flags, compiler=compiler)
+    return subprocess.run([program], capture_output=True, text=True, check=True).stdout
 
 
 def ports(path):
@@ -91,7 +124,7 @@ class Program:
               {name}_state *state = ({name}_state *)malloc(sizeof *state);
               int status = 0;
               {" ".join(f"{key}_t *{key} = ({key}_t *)malloc({size});" for key, size in sizes.items())}
-              {" ".join(f"if (!fread({key}, {sizes[key]}, 1, stdin)) return 3;" for key, *_ in self._inputs)}
+              {" ".join(f"status |= !fread({key}, {sizes[key]}, 1, stdin);" for key, *_ in self._inputs)}
               memset(state, 0xa5, sizeof *state);
               {name}_reset(state);
               for (size_t t = 0; t < steps; t += piece)
@@ -100,23 +133,8 @@ class Program:
               {" ".join(f"fwrite({key}, {sizes[key]}, 1, stdout);" for key, *_ in self._outputs)}
               {" ".join(f"free({key});" for key in (*sizes, "state"))}
               return 10 * status;
-            }}
-        """)
-        language = ("-x", "c++", "-std=c++11") if compiler.endswith("++") else ("-std=c99",)
-        command = [
-            *command_of(compiler),
-            *language,
-            "-O2",
-            *STRICT,
-            *flags,
-            path,
-            main,
-            "-o",
-            self._path,
-            "-lm",
-        ]
-        built = subprocess.run(command, capture_output=True, text=True)
-        assert not built.returncode, built.stderr[:3000]
+            }}\n""")
+        build(self._path, path, main, "-lm", *flags, compiler=compiler)
 
     def __call__(self, *inputs, piece=None):
         """Raw arrays in and out, `piece` steps to a call. `status` is whether any call returned nonzero."""

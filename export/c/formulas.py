@@ -13,7 +13,10 @@ from kseq.export.network.ir import Operator
 
 Formula = Callable[..., View]  # Takes the operator and a view of each input
 
-_SAME = "ADD SUB MUL DIV MINIMUM MAXIMUM ABS FLOOR EXP LOG SQRT RSQRT SIN COS TANH LOGISTIC ATAN2"
+_CURVES = "FLOOR EXP LOG SQRT RSQRT SIN COS TANH LOGISTIC ATAN2"
+_SAME = f"ADD SUB MUL DIV MINIMUM MAXIMUM ABS {_CURVES}"
+_OF_REALS = {*_CURVES.split(), "CEIL", "ROUND", "ELU", "GELU", "SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION"}
+_OF_REALS |= {"HARD_SWISH", "LEAKY_RELU"}
 _REDUCERS = {"SUM": "add", "REDUCE_PROD": "mul", "REDUCE_MAX": "maximum", "REDUCE_MIN": "minimum"}
 _REDUCERS |= {"REDUCE_ANY": "maximum", "REDUCE_ALL": "minimum"}
 _HIGHEST_POWER = 8  # That is written as products
@@ -76,12 +79,20 @@ def _gelu(op: Operator, x: View) -> View:
     return each("mul", x, each("add", each("mul", each("erf", each("mul", x, 0.5**0.5)), 0.5), 0.5))
 
 
-def _power(_: Operator, x: View, exponent: View) -> View:
-    node = exponent.node
-    power = float(node.data[0]) if node.op == "constant" and node.size == 1 else math.nan
-    if power in range(1, _HIGHEST_POWER + 1):
-        return functools.reduce(functools.partial(each, "mul"), [x] * int(power))
+def _small_power(op: Operator) -> int:
+    """The exponent of a POW that is written as products, or else 0."""
+    powers = () if op.inputs[1].data is None else np.unique(op.inputs[1].data)
+    return int(powers[0]) if len(powers) == 1 and powers[0] in range(1, _HIGHEST_POWER + 1) else 0
+
+
+def _power(op: Operator, x: View, exponent: View) -> View:
+    if power := _small_power(op):
+        return functools.reduce(functools.partial(each, "mul"), [x.broadcast(op.outputs[0].shape)] * power)
     return each("pow", x, exponent)
+
+
+def needs_reals(op: Operator) -> bool:
+    return op.name in _OF_REALS or (op.name == "POW" and not _small_power(op))
 
 
 def _below_top(x: View) -> View:

@@ -122,7 +122,9 @@ def _of_rows(
         )
 
     lines = [line for term in terms for line in block("", of_term(term))]
-    return loop("row", rows, [f"const int count = KSEQ_LEAST({rows} - row, KSEQ_ROWS);", *lines], "KSEQ_ROWS")
+    # Unless it is plainly 1, GCC may warn that no row is rounded.
+    count = f"const int count = KSEQ_ROWS > 1 ? KSEQ_LEAST({rows} - row, KSEQ_ROWS) : 1;"
+    return loop("row", rows, [count, *lines], "KSEQ_ROWS")
 
 
 def _operand(function: CFunction, name: str, matrix: CMatrix, rows: str) -> list[str]:

@@ -30,20 +30,23 @@ def unsupported(network: Network, integer: bool) -> set[str]:
     def is_fixed(x: Value | None) -> bool:
         return x is None or x.data is not None or x in fixed
 
+    def has_rule(op: Operator) -> bool:
+        if op.name in RESHAPES or (op.name in moving.MOVED and all(map(is_fixed, _settings(op)))):
+            return True
+        if op.name not in {*formulas.FORMULAS, *_RULES}:
+            return False
+        lacks_type = (
+            integer and op.name in NO_INTEGER_FORM if op.operand.is_float else formulas.needs_reals(op)
+        )
+        return not lacks_type and (op.name not in formulas.WITH_AXES or is_fixed(op.inputs[1]))
+
     for op in network.operators:
         kinds = {x.dtype for x in (*op.inputs, *op.outputs) if x}
         if op.name in ("WHILE", "IF") or any(k.kind not in "biu" and k != np.float32 for k in kinds):
             missing.add(op.name)
         elif op.name in ("SHAPE", "ZEROS_LIKE") or (all(map(is_fixed, op.inputs)) and _is_pure(op)):
             fixed.update(op.outputs)
-        elif not (
-            op.name in RESHAPES
-            or (op.name in moving.MOVED and all(map(is_fixed, _settings(op))))
-            or (
-                op.name in {*formulas.FORMULAS, *_RULES}
-                and (op.name not in formulas.WITH_AXES or is_fixed(op.inputs[1]))
-            )
-        ) or (integer and op.name in NO_INTEGER_FORM and op.operand.is_float):
+        elif not has_rule(op):
             missing.add(op.name)
     return missing
 

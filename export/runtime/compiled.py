@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,7 +87,11 @@ def description_of(content: bytes) -> Description:
 
 def compiler() -> list[str]:
     """The one that `CC` names, the system's, or that of the `c` extra."""
-    if command := shlex.split(os.environ.get("CC", "")):
+    try:
+        command = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise ExportError(f"`CC` is not a command: {error}. Correct or unset it.") from None
+    if command:
         if not shutil.which(command[0]):
             raise ExportError(
                 f"`CC` names the compiler {command[0]!r}, which is not there. Correct or unset it."
@@ -124,10 +128,13 @@ class Described:
 
 
 class CSession(Described):
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, command: Sequence[str] = ()) -> None:
         super().__init__(described := description_of(content))
         self._call, size = _compiled(
-            _as_written(content), described.name, len(described.inputs + described.outputs)
+            _as_written(content),
+            described.name,
+            len(described.inputs + described.outputs),
+            tuple(command or compiler()),
         )
         memory = np.zeros(size + _ALIGNMENT, "uint8")
         state = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
@@ -179,7 +186,7 @@ def _as_written(content: bytes) -> bytes:
 
 
 @functools.lru_cache(maxsize=2)  # An export opens one file several times.
-def _compiled(content: bytes, name: str, arrays: int) -> tuple[Any, int]:
+def _compiled(content: bytes, name: str, arrays: int, command: tuple[str, ...]) -> tuple[Any, int]:
     """The file's `run`, and the size of its state."""
     native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-O2"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -188,22 +195,25 @@ def _compiled(content: bytes, name: str, arrays: int) -> tuple[Any, int]:
             Path(folder, "model.dll" if os.name == "nt" else "model.so"),
         )
         source.write_bytes(
-            content + f"size_t size_of_state(void) {{ return sizeof({name}_state); }}\n".encode()
+            content + f"size_t {name}_state_size(void) {{ return sizeof({name}_state); }}\n".encode()
         )
-        command = compiler()
         # Flags that come with `CC` are the last, so that they hold.
-        flags = [part for part in command[1:] if part.startswith("-") and part != "-m"]
+        program = list(itertools.takewhile(lambda word: word == "-m" or not word.startswith("-"), command))
+        flags = command[len(program) :]
         arguments = ["-O2", native, "-shared", "-fPIC", *flags, str(source), "-o", str(library), "-lm"]
-        done = subprocess.run([*command, *arguments], capture_output=True, text=True, errors="replace")
+        done = subprocess.run([*program, *arguments], capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise ExportError(
                 f"The compiler {shlex.join(command)} failed. Name another in `CC`. It says: "
                 f"{done.stderr.strip()[:600]}"
             )
-        loaded = ctypes.CDLL(str(library))
-    run = getattr(loaded, f"{name}_run")
-    run.argtypes, loaded.size_of_state.restype = (
-        [ctypes.c_void_p] * (1 + arrays) + [ctypes.c_size_t],
-        ctypes.c_size_t,
-    )
-    return run, loaded.size_of_state()
+        try:
+            loaded = ctypes.CDLL(str(library))
+        except OSError as error:
+            raise ExportError(
+                f"What the compiler {shlex.join(command)} built does not load on this machine. `CC` must not "
+                f"name a cross compiler, and `TMPDIR` must be a folder whose programs may run. {error}"
+            ) from None
+    run, size = loaded[f"{name}_run"], loaded[f"{name}_state_size"]
+    run.argtypes, size.restype = [ctypes.c_void_p] * (1 + arrays) + [ctypes.c_size_t], ctypes.c_size_t
+    return run, size()

@@ -12,7 +12,7 @@ import numpy as np
 from kseq.base.blocks import Blocks, Pace
 from kseq.base.ports import STATE_IN, STATE_OUT, Arrays, Checker, Port, arguments_by_name
 from kseq.export.errors import ExportError
-from kseq.export.runtime.compiled import is_c
+from kseq.export.runtime.compiled import CSession, is_c
 from kseq.export.runtime.sessions import Session, open_session
 
 
@@ -158,9 +158,7 @@ def load(path: str | os.PathLike[str], threads: int = 1) -> Runner:
 
     A .c file is a program, which this compiles and runs: load only one that you would build yourself.
     """
-    content = Path(path).read_bytes()
-    if Path(path).suffix.lower() in (".c", ".h") and not is_c(content):
-        raise ExportError(f"{os.fspath(path)!r} is not a file that `to_c` wrote, so it is not compiled.")
+    content = read(path)
     try:
         return open_bytes(content, threads)
     except ExportError as error:
@@ -170,6 +168,20 @@ def load(path: str | os.PathLike[str], threads: int = 1) -> Runner:
             f"{os.fspath(path)!r} is not a whole, valid TFLite or ONNX model. It may be cut short, or be "
             f"another kind of file; export it again. The runtime says: {str(error).strip()[:300]}"
         ) from error
+
+
+def read(path: str | os.PathLike[str]) -> bytes:
+    """Only a name that ends in .c gives C, so that code cannot pass for a model that is only data."""
+    content, name, suffix = Path(path).read_bytes(), os.fspath(path), Path(path).suffix.lower()
+    if not is_c(content) and suffix in (".c", ".h"):
+        raise ExportError(f"{name!r} is not a file that `to_c` wrote, so it is not compiled.")
+    if is_c(content) and suffix == ".h":
+        raise ExportError(
+            f"{name!r} is only the header. The model is in {Path(path).with_suffix('.c').name!r}."
+        )
+    if is_c(content) and suffix != ".c":
+        raise ExportError(f"{name!r} holds C, which is compiled and run only from a name that ends in .c.")
+    return content
 
 
 def state_pairs(inputs: Iterable[str], outputs: Container[str]) -> dict[str, str]:
@@ -187,6 +199,11 @@ def paces_of(metadata: Mapping[str, Any]) -> dict[str, Pace]:
 
 def open_bytes(content: bytes, threads: int = 1) -> Runner:
     return Runner(open_session(content, threads))
+
+
+def open_c(compiler: Sequence[str], content: bytes) -> Runner:
+    """The child process that verifies would not see a `CC` that was set after it started."""
+    return Runner(CSession(content, compiler))
 
 
 def _encoded(port: Port, value: np.ndarray) -> np.ndarray:

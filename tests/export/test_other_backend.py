@@ -23,7 +23,8 @@ x = np.random.default_rng(0).normal(size=(2, 5, 3))
 layers = [keras.layers.GRU(3, return_sequences=True), kseq.LSTM(4, return_sequences=True)]
 model = keras.Sequential([keras.Input((None, 3)), *layers, keras.layers.Lambda(lambda y: keras.ops.sin(y))])
 kseq.export.to_tflite(model, "m.tflite", streaming=True)
-for run in kseq.Stream(model), kseq.export.load("m.tflite"):
+kseq.export.to_c(model, "m.c")
+for run in kseq.Stream(model), kseq.export.load("m.tflite"), kseq.export.load("m.c"):
     np.testing.assert_allclose(np.concatenate([run(x[:, :1]), run(x[:, 1:])], 1), model(x), atol=1e-5)
 report = kseq.export.to_tflite(model, "m.tflite", True, "int16x8", itertools.repeat(x[0]))
 assert report.calibrated_on.startswith("20,000 sequences")

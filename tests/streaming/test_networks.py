@@ -43,6 +43,13 @@ def test_an_output_with_no_time_axis_describes_the_blocks_so_far(name):
     assert_sums_up(stream, model, inputs_for(model, frames_for(model, stream)), [1, 5 * block], shortest)
 
 
+@pytest.mark.parametrize("kind", [kseq.GRU, layers.GRU])
+def test_a_wide_layer_streams_though_its_zero_state_is_no_constant(kind):
+    """From 1000 values on, `tf.zeros` fills a tensor at run time."""
+    model = chain((None, 3), kind(384, return_sequences=True))
+    assert_streams(kseq.Stream(model), model, normal(2, 6, 3), [1, 3])
+
+
 def test_the_decision_is_the_same_whatever_the_weights():
     model = chain((None, 3), layers.Conv1D(4, 3, 2, "same"), same(dilation_rate=400), gru())
     weights = model.get_weights()

@@ -59,15 +59,15 @@ KSEQ_INLINE kseq_real kseq_all(float x) {
 
 /* The first `count` lanes. The others are 0. */
 KSEQ_INLINE kseq_real kseq_load(const float *from, int count) {
-  kseq_real x = kseq_all(0.0f);
   if (KSEQ_LANES == 1 || count >= KSEQ_LANES) return *(const kseq_real_loose *)from;
 #if KSEQ_LANES == 16
   if (count == 8) return _mm512_maskz_broadcast_f32x8(0xff, _mm256_loadu_ps(from));
   return _mm512_maskz_loadu_ps((__mmask16)((1u << count) - 1), from);
 #elif KSEQ_LANES == 8
-  if (count == 4) return _mm256_insertf128_ps(x, _mm_loadu_ps(from), 0);
+  if (count == 4) return _mm256_insertf128_ps(kseq_all(0.0f), _mm_loadu_ps(from), 0);
   return _mm256_maskload_ps(from, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)));
 #else
+  kseq_real x = kseq_all(0.0f);
   KSEQ_UNROLL
   for (int lane = 0; lane < KSEQ_LANES - 1; lane++)
     if (lane < count) KSEQ_LANE(x, lane) = from[lane];

@@ -137,8 +137,12 @@ KSEQ_APART void kseq_tile(const int8_t *w, const kseq_sum *scales, int depth, in
   if (width == 64 || width == 32) {
     uintptr_t frame[8] = {(uintptr_t)scales, (uintptr_t)start, (uintptr_t)y, row,
                           (uintptr_t)q, (0u - (unsigned)(end - q) / 4) % 8 * 76, (uintptr_t)end, row + (unsigned)stride - 16};
+    /* With `.rept` the text would be short, but compilers count its lines to place branches and constants. */
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Woverlength-strings"
     if (width == 64) KSEQ_WHOLE(", #256");
     else KSEQ_WHOLE(", #128");
+#pragma GCC diagnostic pop
     return;
   }
 #endif
