@@ -84,7 +84,7 @@ def to_c(subject: Subject) -> ExportRoute:
     if (count := sum(math.prod(weight.shape) for weight in subject.model.weights)) > MOST_C_WEIGHTS:
         raise ExportError(
             f"The model {subject.model.name!r} has {count:,} weights, and a C file holds at most "
-            f"{MOST_C_WEIGHTS:,}: for more, compilers take gigabytes. Export it to TFLite or ONNX, or in parts."
+            f"{MOST_C_WEIGHTS:,}: for more, compilers take gigabytes. Export it to TFLite or ONNX."
         )
 
     def printing(content: bytes, data: Calibration | None) -> Search:

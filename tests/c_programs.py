@@ -10,9 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from source_tree import ROOT
 
-sys.path.append(str(ROOT / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 from emulator import Chip
 
@@ -31,6 +30,7 @@ FORMS = {
     "avx-512": (["-march=skylake-avx512"], "avx512vl"),
     "avx-512 vnni": (["-march=cascadelake"], "avx512_vnni"),
 }
+_EMULATED = {"avx-vnni": (8, 1), "avx-512": (16, 0), "avx-512 vnni": (16, 1)}
 
 
 def can_run(form):
@@ -41,6 +41,25 @@ def flags_of(form):
     if FORMS[form][1] and platform.machine() != "x86_64":
         pytest.skip("This form is for x86.")
     return FORMS[form][0]
+
+
+def emulating(form):
+    """The flags with which GCC builds a form that this processor lacks."""
+    if form not in _EMULATED or not can_run("avx2"):
+        pytest.skip(f"This processor cannot run the form {form!r}.")
+    lanes, has_vnni = _EMULATED[form]
+    header = Path(__file__).with_name("wide_vectors.h")
+    return [
+        *flags_of("avx2"),
+        "-O0",
+        "-Wno-psabi",
+        f"-DLANES={lanes}",
+        f"-DVNNI={has_vnni}",
+        f"-include{header}",
+    ]
+
+
+WIDEST = "avx2" if can_run("avx2") else "default"  # That most processors have
 
 
 def chip(path, core, compiler=None, *flags):

@@ -115,7 +115,7 @@ def test_only_what_kseq_wrote_is_replaced(model, name, tmp_path):
 
 
 def test_the_same_model_gives_the_same_file():
-    given = sample("window", None)
+    given = sample("mixed", None)
     before = given.path.read_bytes()
     assert to_c(given.model, given.path).path.read_bytes() == before
 
@@ -140,7 +140,7 @@ def test_options_that_do_not_fit_are_refused(model, name, options, message, tmp_
 @pytest.mark.parametrize(
     ("function", "mode", "message"),
     [
-        (lambda x: ops.top_k(x, 2)[0], None, "A C file cannot hold TOPK_V2.*'odd'.*TFLite or ONNX"),
+        (lambda x: ops.top_k(x, 2)[0], None, "A C file cannot hold TOPK_V2.*/odd/.*TFLite or ONNX"),
         (lambda x: ops.prod(x, -1), "int8", 'An int8 C file cannot hold REDUCE_PROD.*quantize="dynamic"'),
     ],
 )
@@ -150,16 +150,22 @@ def test_an_operator_without_c_is_named(function, mode, message, tmp_path):
         to_c(model, tmp_path / "m.c", False, mode, calibration)
 
 
+def test_int8_refuses_a_sum_that_grows_without_end(tmp_path):
+    model = sequential((None, 3), layers.GlobalAveragePooling1D())
+    with pytest.raises(ExportError, match=r"grows without end.*export a window"):
+        to_c(model, tmp_path / "m.c", quantize="int8", calibration=1 + normal(8, 4, 3))
+
+
 def test_a_model_with_too_many_weights_is_refused_before_it_is_converted(tmp_path, monkeypatch):
     model = keras.Sequential([keras.Input((None,)), layers.Embedding(2**20 + 1, 16, "zeros")])
     monkeypatch.delattr(kseq.export.tflite.converter, "convert")
-    with pytest.raises(ExportError, match="16,777,232 weights.*at most 16,777,216.*TFLite or ONNX"):
+    with pytest.raises(ExportError, match=r"16,777,232 weights.*at most 16,777,216.*TFLite or ONNX"):
         to_c(model, tmp_path / "m.c")
 
 
 def test_a_tensor_with_too_many_values_is_refused(tmp_path):
-    model = sequential((4200, 1), Op(lambda x: ops.sum(ops.tanh(x * ops.transpose(x, (0, 2, 1))), 1)))
-    with pytest.raises(ExportError, match="over 16,777,216 values.*shorter `length`"):
+    model = sequential((4200, 1), Op(lambda x: ops.tanh(x * ops.transpose(x, (0, 2, 1)))[:, ::1000, 1]))
+    with pytest.raises(ExportError, match=r"over 16,777,216 values.*shorter `length`"):
         to_c(model, tmp_path / "m.c", streaming=False)
 
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from c_models import MODES, sample
-from c_programs import FORMS, Program, build, can_run, chip, decoded, encoded, flags_of
+from c_programs import FORMS, WIDEST, Program, build, can_run, chip, decoded, emulating, encoded, flags_of
 from support import assert_close
 
 
@@ -33,12 +33,12 @@ SAMPLES = [*(("words", mode) for mode in MODES), ("wide", "dynamic")]
 
 @pytest.mark.parametrize(("name", "mode"), SAMPLES)
 @pytest.mark.parametrize("form", FORMS)
-def test_a_form_for_this_processor(form, name, mode, tmp_path):
-    if can_run(form):
-        assert_agrees(lambda path: Program(path, *flags_of(form)), name, mode)
-    else:
-        build(tmp_path / "m.s", sample(name, mode).path, "-fsyntax-only", *flags_of(form))
-        pytest.skip("It compiles, but this processor cannot run it.")
+def test_a_form_for_a_pc(form, name, mode, tmp_path):
+    flags = flags_of(form)
+    if not can_run(form):
+        build(tmp_path / "m.o", sample(name, mode).path, "-c", "-O0", *flags)
+        flags = emulating(form)
+    assert_agrees(lambda path: Program(path, *flags), name, mode)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_an_arm_core(core, name, mode):
 @pytest.mark.parametrize(
     ("compiler", "flags"),
     [
-        (None, "-Os -fno-omit-frame-pointer"),
+        (None, "-fno-omit-frame-pointer"),
         ("gcc", "-Os -ffast-math"),
         ("gcc", "-O1 -fno-omit-frame-pointer"),
         ("gcc", "-O0"),
@@ -90,6 +90,6 @@ def test_int8_gives_the_same_bits_on_every_core_for_any_input(name):
         for x in encoded(path, *sample(name, "int8").inputs)
     ]
     wanted = Program(path, "-DKSEQ_PLAIN")(*inputs)
-    host = Program(path, *flags_of("avx2" if can_run("avx2") else "default"))
+    host = Program(path, *flags_of(WIDEST))
     for run in host, *(chip(path, core) for core in ("cortex-m0", "cortex-m4", "cortex-a53")):
         assert all(map(np.array_equal, run(*inputs), wanted))

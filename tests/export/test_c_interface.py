@@ -121,7 +121,7 @@ def test_the_report_gives_the_flash_and_the_ram_of_the_compiled_file(name, mode,
 def test_the_report_counts_multiply_adds():
     words = 2 * 21 * 43 + 3 * 40 * (43 + 40) + 4 * 9 * (40 + 9) + 9 * 6
     assert [sample("words", mode).report.multiply_adds for mode in MODES] == [words] * 3
-    # The first step of each direction has no state to multiply, and attention has two products.
-    window = 9 * 15 * 18 + 2 * 18 * (9 * 18 + 8 * 6) + 2 * 9 * 9 * 12 + 9 * 12 * 4
+    # The first step of each direction needs no state and no reset gate. Attention has two products.
+    window = 9 * 15 * 18 + 2 * (12 * 18 + 8 * 18 * (18 + 6)) + 2 * 9 * 9 * 12 + 9 * 12 * 4
     assert sample("window", None).report.multiply_adds == window
     assert f"multiply-adds  {words:,} a step" in str(sample("words", None).report)

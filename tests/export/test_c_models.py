@@ -6,11 +6,11 @@ KSEQ_C_NETWORKS sets how many networks are drawn. With KSEQ_EVERY_MODE, each str
 import os
 import random
 
+import drawn_cells
 import keras
 import numpy as np
 import pytest
 from c_models import MODES, sample
-from drawn_cells import DrawnCell
 from drawn_networks import drawn_network
 from export_support import expected, exported, in_chunks, sequential, tokens
 from keras import layers
@@ -24,7 +24,7 @@ from streamed_networks import (
     gru,
     inputs_for,
 )
-from support import CELLS, assert_close, mixed_mask, normal, randomize
+from support import CELLS, USER_CELLS, assert_close, mixed_mask, normal, randomize
 from tiny_models import language_model
 
 import kseq
@@ -40,9 +40,10 @@ def padded(rows, steps, seed=0):
     return normal(rows, steps, 5, seed=seed) * mixed_mask(rows, steps)[..., None]
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_every_cell(mode, tmp_path):
-    recurrent = {name: kseq.RNN(make(7), return_sequences=True) for name, make in CELLS.items()}
+@pytest.mark.parametrize(("mode", "cells"), [(None, CELLS), ("dynamic", USER_CELLS), ("int8", CELLS)])
+def test_every_cell(mode, cells, tmp_path):
+    """A "dynamic" file has the float one's equations."""
+    recurrent = {name: kseq.RNN(make(7), return_sequences=True) for name, make in cells.items()}
     stock = layers.SimpleRNN, layers.GRU, layers.LSTM
     model = side_by_side(
         recurrent | {f"keras_{kind.__name__}": kind(7, return_sequences=True) for kind in stock}
@@ -55,9 +56,14 @@ def test_every_cell(mode, tmp_path):
         assert_near(found, wanted, 0.02) if mode else assert_close(found, wanted, name=name)
 
 
-def test_drawn_cells(tmp_path):
+def test_drawn_cells(tmp_path, monkeypatch):
+    # TFLite's converter, through which C is made, takes no bare erf.
+    monkeypatch.setattr(drawn_cells, "OF_ONE", [f for f in drawn_cells.OF_ONE if f is not keras.ops.erf])
     first = int(os.environ.get("KSEQ_FIRST_CELL", 0))
-    cells = {f"seed_{seed}": DrawnCell([1, 5, 19, 33][seed % 4], seed) for seed in range(first, first + 8)}
+    cells = {
+        f"seed_{seed}": drawn_cells.DrawnCell([1, 5, 19, 33][seed % 4], seed)
+        for seed in range(first, first + 8)
+    }
     model = side_by_side({name: kseq.RNN(cell, return_sequences=True) for name, cell in cells.items()})
     _, run = exported(model, tmp_path / "m.c", example_inputs=padded(5, 4, seed=1))
     found = run(padded(5, 4))
@@ -87,8 +93,10 @@ STREAMED = [
     ("a masked mean", "dynamic"),
 ]
 if os.environ.get("KSEQ_EVERY_MODE"):
-    # A mean of no valid frame is 0/0, which no integer holds.
-    STREAMED = [(n, m) for n in SEQUENCES | SUMMARIES for m in MODES if (n, m) != ("a masked mean", "int8")]
+    # The sum behind a mean over all time outgrows any integer.
+    STREAMED = [
+        (n, m) for n in SEQUENCES | SUMMARIES for m in MODES if not (n.endswith("mean") and m == "int8")
+    ]
 
 
 @pytest.mark.parametrize(("name", "mode"), STREAMED)

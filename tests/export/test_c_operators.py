@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from c_programs import FORMS, SANITIZED, Program, can_run, decoded, encoded
+from c_programs import FORMS, SANITIZED, WIDEST, Program, decoded, encoded
 from single_operators import all_cases, case, draw, ints
 
 from kseq.export.c import formulas, moving, reading
@@ -118,10 +118,10 @@ def test_a_power_of_integers_that_is_no_short_product_is_refused():
     assert reading.unsupported(case("POW", "int32", np.power, (3,), (3,), low=0).network, False) == {"POW"}
 
 
-@pytest.mark.parametrize("form", ["plain", "avx2" if can_run("avx2") else "default"])
+@pytest.mark.parametrize("form", ["plain", WIDEST])
 def test_in_float(cases, form, tmp_path):
     path = written(cases.values(), None, tmp_path / "all.c")
-    assert over(errors_of(cases, path, "-O1", *FORMS[form][0]), 1e-5) == {}
+    assert over(errors_of(cases, path, "-O0", *FORMS[form][0]), 1e-5) == {}
 
 
 def test_in_integers(cases, tmp_path):
@@ -130,7 +130,7 @@ def test_in_integers(cases, tmp_path):
     chosen = {
         n: each for n, each in cases.items() if n not in lacking and any(x.is_float for x in tensors_of(each))
     }
-    errors = errors_of(chosen, written(chosen.values(), "int8", tmp_path / "all.c"), "-O1")
+    errors = errors_of(chosen, written(chosen.values(), "int8", tmp_path / "all.c"), "-O0")
     has_weights = {
         name: errors.pop(name) for name in chosen if name.split()[0] in reading._WEIGHTED - {"GATHER"}
     }
@@ -152,7 +152,7 @@ def product(depth, columns, rows=1, is_extreme=False):
 def test_products_that_are_shallow_ragged_or_too_deep_for_one_sum(mode, limit, tmp_path):
     shapes = [(1, 7), (5, 33), (31, 65, 6), (513, 3), (2100, 5), (512, 4, 1, True), (1500, 4, 1, True)]
     cases = {shape: product(*shape) for shape in shapes}
-    assert over(errors_of(cases, written(cases.values(), mode, tmp_path / "all.c"), "-O1"), limit) == {}
+    assert over(errors_of(cases, written(cases.values(), mode, tmp_path / "all.c"), "-O0"), limit) == {}
 
 
 def test_gates_keep_their_digits_from_tiny_values_to_huge(tmp_path):

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from c_models import MODES, sample
-from c_programs import SANITIZED, Program, build, can_run, chip, encoded, flags_of, output_of
+from c_programs import SANITIZED, WIDEST, Program, build, chip, encoded, flags_of, output_of
 from elftools.elf.elffile import ELFFile
 from export_support import exported, sequential
 from keras import layers
@@ -13,7 +13,6 @@ from support import normal
 
 import kseq
 
-WIDEST = "avx2" if can_run("avx2") else "default"
 ODD = [np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-42, 0, 1e19]
 
 
@@ -66,7 +65,7 @@ def test_an_id_outside_its_table_reads_the_nearest_row_and_is_reported(dtype, tm
     for given, row, status in (4, 4, 0), (0, 0, 0), (5, 4, 1), (-1, 0, 1), (huge, 4, 1), (-huge, 0, 1):
         np.testing.assert_array_equal(program(np.array([[2], [given]], dtype))[0], table[[2, row]])
         assert program.status == status
-    with pytest.raises(ValueError, match="ids from 0 to 4. Received 5"):
+    with pytest.raises(ValueError, match=r"ids from 0 to 4\. Received 5"):
         run(np.array([[5]]))
 
 
@@ -103,14 +102,17 @@ def test_int8_links_with_no_floating_point_helper_on_a_cortex_m0(name):
     assert name != "words" or helpers("dynamic")
 
 
-def test_the_stack_is_bounded_whatever_the_width_and_the_steps(tmp_path):
-    """Sixteen steps of this model's sums would take 192 kB."""
-    wide = kseq.RNN(kseq.MinGRUCell(1500), return_sequences=True)
-    path = kseq.export.to_c(sequential((None, 2), wide, layers.Dense(2)), tmp_path / "m.c").path
+@pytest.mark.parametrize(
+    ("features", "units", "mode", "most_kb"), [(2, 3000, None, 68), (512, 1000, "dynamic", 88)]
+)
+def test_the_stack_is_bounded_whatever_the_width(features, units, mode, most_kb, tmp_path):
+    """Sixteen steps of the first model's sums would take 188 kB. The second rounds the deepest operand."""
+    model, calibration = sequential((None, features), layers.Dense(units)), mode and normal(2, 5, features)
+    path = kseq.export.to_c(model, tmp_path / "m.c", quantize=mode, calibration=calibration).path
     build(tmp_path / "m.o", path, "-c", "-fstack-usage", "-Wvla", "-Walloca", *flags_of(WIDEST))
     frames = [line.split("\t")[1:] for line in (tmp_path / "m.su").read_text().splitlines()]
     assert {kind for _, kind in frames} <= {"static", "dynamic,bounded"}
-    assert 16_000 < sum(int(size) for size, _ in frames) < 68 * 1024
+    assert 16_000 < sum(int(size) for size, _ in frames) < most_kb * 1024
 
 
 @pytest.mark.parametrize("mode", [None, "dynamic"])
