@@ -45,7 +45,7 @@ def test_inspect_describes_what_export_wrote(model, name, options, shown, capsys
     [
         ("export missing.keras m.onnx", "No such file"),
         ("export notes.keras m.onnx", "not a .keras file"),
-        ("export m.keras m.txt", ".tflite or .onnx"),
+        ("export m.keras m.txt", ".tflite, .onnx or .c"),
         ("export m.keras m.onnx --target micro", "for TFLite"),
         ("export m.keras m.onnx --example-inputs notes.keras", ".npy"),
         ("export m.keras m.onnx --import no_such_module", "no_such_module"),
