@@ -1,5 +1,6 @@
 """Builds an exported C file into a program, as a user would, with nothing of kseq's loader in between."""
 
+import functools
 import os
 import platform
 import re
@@ -63,7 +64,13 @@ WIDEST = "avx2" if can_run("avx2") else "default"  # That most processors have
 
 
 def chip(path, core, compiler=None, *flags):
-    """The file on an emulated core. Any warning fails."""
+    """The file on an emulated core, just reset. Any warning fails."""
+    (loaded := _chip(path, core, compiler, *flags)).reset()
+    return loaded
+
+
+@functools.cache
+def _chip(path, core, compiler, *flags):
     if compiler:
         command_of("arm-none-eabi-gcc")
     return Chip(path, core, compiler, ["-std=c99", *STRICT, *flags])
@@ -132,7 +139,10 @@ class Program:
         self._inputs, self._outputs = ports(path)
         every, name = [*self._inputs, *self._outputs], self._inputs[0][0].removesuffix("_input_0")
         sizes = {key: f"steps * {key.upper()}_SIZE * sizeof *{key}" for key, *_ in every}
-        main, self._path = path.with_name("main.c"), path.with_name(f"program{id(self)}")
+        main, self._path = (
+            path.with_name("main.c"),
+            path.with_name(f"program{hash((path.read_bytes(), flags, compiler))}"),
+        )
         main.write_text(f"""
             #include <stdio.h>
             #include <stdlib.h>
@@ -153,7 +163,8 @@ class Program:
               {" ".join(f"free({key});" for key in (*sizes, "state"))}
               return 10 * status;
             }}\n""")
-        build(self._path, path, main, "-lm", *flags, compiler=compiler)
+        if not self._path.exists():
+            build(self._path, path, main, "-lm", *flags, compiler=compiler)
 
     def __call__(self, *inputs, piece=None):
         """Raw arrays in and out, `piece` steps to a call. `status` is whether any call returned nonzero."""

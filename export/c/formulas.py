@@ -81,7 +81,7 @@ def _gelu(op: Operator, x: View) -> View:
 
 def _small_power(op: Operator) -> int:
     """The exponent of a POW that is written as products, or else 0."""
-    powers = () if op.inputs[1].data is None else np.unique(op.inputs[1].data)
+    powers = np.unique(0 if op.inputs[1].data is None else op.inputs[1].data)
     return int(powers[0]) if len(powers) == 1 and powers[0] in range(1, _HIGHEST_POWER + 1) else 0
 
 

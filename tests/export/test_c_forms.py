@@ -31,8 +31,11 @@ def assert_agrees(make, name, mode):
 SAMPLES = [*(("words", mode) for mode in MODES), ("wide", "dynamic")]
 
 
-@pytest.mark.parametrize(("name", "mode"), SAMPLES)
-@pytest.mark.parametrize("form", FORMS)
+# VNNI changes nothing in float, nor FMA in integer products.
+@pytest.mark.parametrize(
+    ("form", "name", "mode"),
+    [(f, n, m) for f in FORMS for n, m in SAMPLES if not ("vnni" in f and not m) and not ("fma" in f and m)],
+)
 def test_a_form_for_a_pc(form, name, mode, tmp_path):
     flags = flags_of(form)
     if not can_run(form):

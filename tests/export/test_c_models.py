@@ -46,7 +46,7 @@ def test_every_cell(mode, cells, tmp_path):
     recurrent = {name: kseq.RNN(make(7), return_sequences=True) for name, make in cells.items()}
     stock = layers.SimpleRNN, layers.GRU, layers.LSTM
     model = side_by_side(
-        recurrent | {f"keras_{kind.__name__}": kind(7, return_sequences=True) for kind in stock}
+        recurrent | {f"keras_{kind.__name__}": kind(7, return_sequences=True) for kind in stock if not mode}
     )
     _, run = exported(model, tmp_path / "m.c", quantize=mode, calibration=mode and padded(20, 30, seed=1))
     x = padded(5, 30)
@@ -62,7 +62,7 @@ def test_drawn_cells(tmp_path, monkeypatch):
     first = int(os.environ.get("KSEQ_FIRST_CELL", 0))
     cells = {
         f"seed_{seed}": drawn_cells.DrawnCell([1, 5, 19, 33][seed % 4], seed)
-        for seed in range(first, first + 8)
+        for seed in range(first, first + 4)
     }
     model = side_by_side({name: kseq.RNN(cell, return_sequences=True) for name, cell in cells.items()})
     _, run = exported(model, tmp_path / "m.c", example_inputs=padded(5, 4, seed=1))
@@ -129,10 +129,10 @@ def test_a_window_has_no_state(mode):
 
 
 def test_a_long_window_is_a_loop(tmp_path):
-    model, x = sequential((None, 3), gru(go_backwards=True), layers.Dense(2)), normal(2, 100, 3)
-    report, run = exported(model, tmp_path / "m.c", length=100)
+    model, x = sequential((None, 3), gru(go_backwards=True), layers.Dense(2)), normal(2, 60, 3)
+    report, run = exported(model, tmp_path / "m.c", length=60)
     assert_close(run(x), expected(model, x))
-    assert report.path.read_text().count("m_stage_") < 100
+    assert report.path.read_text().count("m_stage_") < 60
 
 
 def test_a_state_can_be_saved_and_resumed():

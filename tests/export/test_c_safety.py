@@ -30,9 +30,9 @@ def hostile(x, random):
         *((name, mode, "plain") for name in ("words", "mixed") for mode in MODES),
         *(("mixed", mode, WIDEST) for mode in MODES),
         ("words", None, WIDEST),
-        ("words", "int8", "default"),
+        ("mixed", "int8", "default"),
         ("wide", "dynamic", WIDEST),
-        ("window", "dynamic", WIDEST),
+        ("window", "dynamic", "plain"),
     ],
 )
 def test_the_sanitizers_find_nothing_on_nan_huge_values_and_bad_ids(name, mode, form):
