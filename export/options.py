@@ -44,7 +44,7 @@ class Options:
             raise refuse("tolerance", "None or a number that is not negative")
         if self.calibration is not None and self.quantize is None:
             raise ExportError(
-                '`calibration` serves quantization. Pass `quantize="int8"` or "int16x8" with it.'
+                '`calibration` serves quantization. Pass a mode too, such as `quantize="int8"`.'
             )
 
 

@@ -17,6 +17,7 @@ from kseq.export.trace.subject import Subject
 from kseq.export.verify import blame
 from kseq.export.verify.choosing import TriedFile, choose
 from kseq.export.verify.verifier import Verifier
+from kseq.models import Generator
 from kseq.private.keras import layers_in
 from kseq.streaming.errors import CannotStream
 
@@ -25,6 +26,11 @@ RouteFor = Callable[[Subject], ExportRoute]
 
 def export(model: Any, options: Options, route_for: RouteFor) -> Artifact:
     """For a microcontroller and in C, what can stream does so, unless it is told not to."""
+    if options.is_for_device and isinstance(model, Generator):
+        raise ExportError(
+            "A generator is a loop, which neither C nor TFLite Micro can hold. Export a language model "
+            "itself, which streams, and pick each token on the device; or export this to TFLite or ONNX."
+        )
     streaming, whole = (dataclasses.replace(options, streaming=choice) for choice in (True, False))
     if options.streaming or any_layer_has(model, "stateful"):
         return _export(Subject(model, streaming), route_for)

@@ -41,6 +41,7 @@ MOST_UNROLLED_STEPS = 1024  # Over all layers and directions.
 MOST_C_WEIGHTS = 2**24
 # TensorFlow's names for TFLite's operators, where they differ by more than case.
 _SOURCES = {"GELU": "erfc?|tanh", "WHILE": "(stateless)?while", "IF": "(stateless)?if", "TOPK_V2": "topkv2"}
+_SOURCES |= {"REDUCE_PROD": "prod"}
 
 
 class ExportRoute(NamedTuple):

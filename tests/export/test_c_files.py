@@ -141,7 +141,11 @@ def test_options_that_do_not_fit_are_refused(model, name, options, message, tmp_
     ("function", "mode", "message"),
     [
         (lambda x: ops.top_k(x, 2)[0], None, "A C file cannot hold TOPK_V2.*/odd/.*TFLite or ONNX"),
-        (lambda x: ops.prod(x, -1), "int8", 'An int8 C file cannot hold REDUCE_PROD.*quantize="dynamic"'),
+        (
+            lambda x: ops.prod(x, -1),
+            "int8",
+            'An int8 C file cannot hold REDUCE_PROD .in .*quantize="dynamic"',
+        ),
     ],
 )
 def test_an_operator_without_c_is_named(function, mode, message, tmp_path):
@@ -203,3 +207,8 @@ def test_a_compiler_that_fails_is_named_and_can_be_corrected(model, command, mes
     # A flag's value may be a word of its own.
     monkeypatch.setenv("CC", "gcc -D KSEQ_PLAIN -O0")
     assert to_c(model, "m.c").max_error < 1e-5
+
+
+def test_a_generator_is_refused_at_once(tmp_path):
+    with pytest.raises(ExportError, match="Export a language model itself"):
+        to_c(kseq.LanguageModel(5, 3).generator(4), tmp_path / "m.c")
