@@ -1,4 +1,7 @@
-PYTHON ?= python3
+# TensorFlow, LiteRT and ONNX Runtime have no build for Python 3.15 yet.
+PYTHON ?= python3.14
+# LiteRT 1.4 has none after 3.12.
+OLD_PYTHON ?= python3.11
 VENV := .venv
 BIN := $(VENV)/bin
 
@@ -17,9 +20,10 @@ lint: $(VENV)/test.installed
 	rm -rf build/typed && mkdir -p build/typed && cp -r kseq build/typed/ && cp -r export build/typed/kseq/
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache kseq
 
-# The release that phones commonly have. Where there is no wheel of it, its tests are skipped.
+# The release that phones commonly have. Where it cannot be installed, its tests are skipped.
 $(VENV)/litert-1.4: | $(BIN)/python
-	-$(BIN)/python -m pip install --quiet --no-deps --target $@ ai-edge-litert==1.4.0
+	-$(OLD_PYTHON) -m venv --without-pip $@ \
+		&& $(BIN)/python -m pip --python $@/bin/python install --quiet ai-edge-litert==1.4.0 || rm -rf $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -10,7 +10,7 @@ import pytest
 
 OLD = Path(os.environ.get("KSEQ_LITERT_1_4", Path(sys.prefix, "litert-1.4")))
 needs_old = pytest.mark.skipif(
-    not OLD.is_dir(), reason=f"LiteRT 1.4 is not in {OLD}. `make test` puts it there."
+    not OLD.is_dir(), reason=f"LiteRT 1.4 is not in {OLD}. `make test` puts it there, with Python 3.11."
 )
 
 # Runs each file on its inputs. The outputs are None where the runtime refuses.
@@ -41,10 +41,10 @@ with open(sys.argv[1], "wb") as file:
 
 def on_both_releases(jobs, folder):
     results = []
-    for environment in {"PYTHONPATH": str(OLD)}, {}:
+    for python in OLD / "bin" / "python", sys.executable:
         (path := folder / "jobs.pickle").write_bytes(pickle.dumps(jobs))
-        subprocess.run([sys.executable, "-c", RUN, path], env=os.environ | environment, check=True)
+        subprocess.run([python, "-c", RUN, path], check=True)
         release, outputs = pickle.loads(path.read_bytes())
-        assert release.startswith("1.4.") == bool(environment)
+        assert release.startswith("1.4.") == (python != sys.executable)
         results.append(outputs)
     return results

@@ -1,6 +1,6 @@
 """TFLite files declare what they need of a runtime, and give the same answers on LiteRT 1.4.
 
-`make test` installs that release beside the environment's packages. KSEQ_LITERT_1_4 names another folder.
+`make test` installs that release in a virtual environment of its own. KSEQ_LITERT_1_4 names another.
 """
 
 import ctypes
