@@ -119,8 +119,10 @@ def parse_pairs(text: str, name: str) -> list[tuple[str, str]]:
     first, header = wide[0], {}
     for line in wide[:2]:
         named = [column for column, cell in rows[line].items() if COLUMN_NAMES.fullmatch(cell)]
-        if len(named) == 2:
+        # `Text<TAB>Text` is a word and its translation, since no header gives two columns one name.
+        if len(named) == len({rows[line][column].lower() for column in named}) == 2:
             first, header = line, rows[line]
+            print(f"{name}: line {line} is taken for the header, and the rows start after it.")
             break
     pairs = []
     for line, cells in rows.items():

@@ -36,6 +36,17 @@ def test_pairs_as_people_save_them(tmp_path, content):
     assert common.read_pairs(tmp_path / "pairs") == PAIRS
 
 
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_word_that_translates_to_itself_is_no_header(place):
+    pairs = [*PAIRS[:place], ("Text", "Text"), *PAIRS[place:]]
+    assert common.parse_pairs("".join(f"{a}\t{b}\n" for a, b in pairs), "x") == pairs
+
+
+def test_a_header_is_never_skipped_in_silence(capsys):
+    assert common.parse_pairs("Pairs\t2024\nEnglish\tFrench\n" + TABS, "x") == PAIRS
+    assert "line 2 is taken for the header" in capsys.readouterr().out
+
+
 def test_stray_quotes_and_rare_line_breaks_join_or_split_no_rows():
     assert common.parse_pairs('"a\t1\nb\x85c"\t0\n', "x") == [('"a', "1"), ('b\x85c"', "0")]
 
