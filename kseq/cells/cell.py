@@ -99,6 +99,8 @@ class Cell(arguments.SavesArguments):
         gate_bias_initializers: Maps a gate's name to an initializer that replaces `bias_initializer` there.
         chrono: The longest gap, in steps, that the state should bridge. The biases of the `retention_gates`
             start so that units forget over times spread from 1 step to that (Tallec and Ollivier, 2018).
+        weight_dropout: The share of the gates' recurrent weights that training drops, with one mask for all
+            rows and steps of a call (Merity et al., 2018).
     """
 
     gates: Sequence[str] = ()
@@ -132,6 +134,7 @@ class Cell(arguments.SavesArguments):
         bias_constraint: Any = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -154,6 +157,7 @@ class Cell(arguments.SavesArguments):
         self.bias_constraint = keras.constraints.get(bias_constraint)
         self.dropout = arguments.rate("dropout", dropout)
         self.recurrent_dropout = arguments.rate("recurrent_dropout", recurrent_dropout)
+        self.weight_dropout = arguments.rate("weight_dropout", weight_dropout)
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.input_dim: int | None = None
@@ -325,7 +329,13 @@ class Cell(arguments.SavesArguments):
         return self._progress.layouts[training]
 
     def fused_weights(self, training: bool) -> GateWeights:
-        return self._gate_store().fused(self.layout(training))
+        weights = self._gate_store().fused(self.layout(training))
+        if not (training and self.weight_dropout):
+            return weights
+        dropped = (
+            matrix * self._dropout_mask(matrix.shape, self.weight_dropout) for matrix in weights.recurrent
+        )
+        return weights._replace(recurrent=tuple(dropped))
 
     @property
     def own_weights(self) -> list[keras.Variable]:
@@ -340,7 +350,7 @@ class Cell(arguments.SavesArguments):
 
     def draw_dropout(self, batch: Tensor, training: bool) -> Dropout:
         def mask(width: int | None, rate: float) -> Tensor:
-            return ops.cast(self._uniform((batch, width)) >= rate, self.state_dtype) / (1 - rate)
+            return self._dropout_mask((batch, width), rate)
 
         groups = self.layout(training).groups
         return Dropout(
@@ -352,6 +362,9 @@ class Cell(arguments.SavesArguments):
 
     def draw_noise(self, leading_shape: Sequence[Tensor], training: bool) -> dict[str, Tensor]:
         return {name: self._uniform((*leading_shape, width)) for name, width in self.layout(training).noise}
+
+    def _dropout_mask(self, shape: Sequence[Tensor], rate: float) -> Tensor:
+        return ops.cast(self._uniform(tuple(shape)) >= rate, self.state_dtype) / (1 - rate)
 
     def _uniform(self, shape: Sequence[Tensor]) -> Tensor:
         return keras.random.uniform(shape, dtype=self.state_dtype, seed=self.seed_generator)

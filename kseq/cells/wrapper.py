@@ -21,6 +21,7 @@ class Wrapper(Cell):
     """A cell with the gates, states, weights and dropout of `cell`. Its `step` calls `self.cell.step`."""
 
     dropout, recurrent_dropout = _of_inner_cell("dropout"), _of_inner_cell("recurrent_dropout")
+    weight_dropout = _of_inner_cell("weight_dropout")
 
     def __init__(self, cell: Cell, seed: int | None = None, **kwargs: Any) -> None:
         if not isinstance(cell, Cell):

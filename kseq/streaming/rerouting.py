@@ -116,7 +116,8 @@ class Rerouting:
 
 
 def require_no_dropout(layer: Any, training: bool) -> None:
-    if training and any(any_layer_has(layer, rate) for rate in ("dropout", "recurrent_dropout", "rate")):
+    rates = "dropout", "recurrent_dropout", "weight_dropout", "rate"
+    if training and any(any_layer_has(layer, rate) for rate in rates):
         raise CannotStream(
             f"The layer {layer.name!r} is called with `training=True`, so its dropout is random at "
             "inference, and a file or a stream has no randomness. Leave `training=True` out."
