@@ -19,22 +19,25 @@ from kseq.cells import (
     Zoneout,
 )
 from kseq.convert import from_keras, to_keras
+from kseq.ctc import CTC, ctc_decode
 from kseq.decoding import Beam, Greedy, Sample
 from kseq.engine import use_path
 from kseq.layers import GRU, LSTM, RNN, Bidirectional, SimpleRNN, SimplifiedGRU, Stacked, reset_states
-from kseq.models import EncoderDecoder, LanguageModel, Vocabulary
+from kseq.models import Corpus, EncoderDecoder, LanguageModel, Vocabulary
 from kseq.streaming.stream import Stream
 from kseq.tracing import gradient_sizes, trace
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CTC",
     "GRU",
     "LSTM",
     "RNN",
     "Beam",
     "Bidirectional",
     "Cell",
+    "Corpus",
     "EncoderDecoder",
     "GRUCell",
     "Greedy",
@@ -53,6 +56,7 @@ __all__ = [
     "Stream",
     "Vocabulary",
     "Zoneout",
+    "ctc_decode",
     "from_keras",
     "gradient_sizes",
     "reset_states",

@@ -15,8 +15,8 @@ from kseq.engine.backend import Backend
 
 # In each package, a part may import only the parts before it.
 ORDERS = {
-    "kseq": "quiet private base program decoding cells engine layers convert tracing plot streaming models "
-    "export testing __main__",
+    "kseq": "quiet private base program decoding ctc cells engine layers convert tracing plot streaming "
+    "models export testing __main__",
     "kseq.engine": "job passes step device backend reading plain pair recompute kernels xla cpu gpu dispatch "
     "tensorflow jax",
     "kseq.streaming": "errors hooks inputs framing watching recurrence rerouting graph timing stream",

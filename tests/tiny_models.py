@@ -9,6 +9,7 @@ import kseq
 SOURCE = np.array([[3, 4, 5, 2], [1, 2, 0, 0], [5, 5, 2, 0]], "int32")
 TARGET = np.array([[4, 2, 0, 0, 0], [3, 1, 4, 4, 2], [2, 0, 0, 0, 0]], "int32")
 CONDITION = np.array([[1, -1], [0.5, 2], [-2, 0]], "float32")
+LINES = ["to be or not to be", "that is", "the question", "be not"]
 
 
 def scrambled(model, scale=0.7):

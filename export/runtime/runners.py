@@ -1,6 +1,7 @@
 """Runs an exported file of any format: NumPy in and out, in float, with the state carried."""
 
 import copy
+import functools
 import os
 from collections.abc import Container, Iterable, Mapping, Sequence
 from fractions import Fraction
@@ -14,6 +15,7 @@ from kseq.base.ports import STATE_IN, STATE_OUT, Arrays, Checker, Port, argument
 from kseq.export.errors import ExportError
 from kseq.export.runtime.compiled import CSession, is_c
 from kseq.export.runtime.sessions import Session, open_session
+from kseq.export.runtime.text import TextGenerator
 
 
 class Runner:
@@ -86,6 +88,17 @@ class Runner:
         if self._structure == "dict":
             return outputs
         return next(iter(outputs.values())) if self._structure == "array" else list(outputs.values())
+
+    def generate(self, texts: Any, *, seed: int | None = None, **inputs: Any) -> Any:
+        """For a generator's file: a text for each source or prompt, as the model's `generate` gives.
+
+        `inputs` are any `prefix` or `condition`. With `Sample`, `seed` decides the draws.
+        """
+        return self._text_generator(self.feed, texts, seed, **inputs)
+
+    @functools.cached_property
+    def _text_generator(self) -> TextGenerator:
+        return TextGenerator(self.inputs, self.metadata)
 
     def feed(self, inputs: Mapping[str, Any]) -> Arrays:
         """One call, with inputs and outputs under their names in the file."""

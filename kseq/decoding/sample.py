@@ -11,6 +11,8 @@ from kseq.base.trees import Tensor
 from kseq.decoding.loop import pick
 from kseq.decoding.strategy import Step, Strategy, follow, is_finite_number
 
+_ROUNDING = 1e-6  # A share that falls this much short of `top_p` was equal to it before rounding.
+
 
 @arguments.register
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +89,8 @@ class Sample(Strategy):
         weights = ops.where(scores > -np.inf, weights, 0.0)  # A runtime's exp need not reach exactly zero.
         running = ops.cumsum(weights, 1)
         if nucleus:
-            weights = ops.where(running - weights <= running[:, -1:] * (self.top_p or 1), weights, 0.0)
+            enough = running[:, -1:] * ((self.top_p or 1) * (1 - _ROUNDING))
+            weights = ops.where(running - weights < enough, weights, 0.0)
         return weights, running, ids
 
     def _draw(self, scores: Tensor, uniform: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import keras
@@ -39,6 +39,8 @@ class Strategy:
         *,
         start: Any = END,
         end: int | None = END,
+        prefix: Tensor | None = None,
+        forbidden: Sequence[int] = (),
         noise: Tensor | None = None,
         return_scores: bool = False,
     ) -> Any:
@@ -52,6 +54,8 @@ class Strategy:
             max_length: The most tokens in a row, the end mark included.
             start: The tokens that the first step reads: one id, or one for each row.
             end: The id that ends a row, or None for rows that always have `max_length` tokens.
+            prefix: Padded rows of the tokens that the results start with. They count in the scores.
+            forbidden: Ids that are never chosen, though a prefix may hold them.
             noise: For `Sample`: uniform numbers of shape (batch, max_length), in place of its own.
             return_scores: Also return each row's natural log probability, over a beam's length penalty.
         """
@@ -67,7 +71,13 @@ class Strategy:
             )
         if leaves:
             tokens = tokens + ops.zeros(ops.shape(leaves[0])[:1], "int32")
-        result = self._search(_normalized(step, state, end), tokens, leaves, max_length, end, noise)
+        step = _constrained(_normalized(step, state, end), forbidden, prefix is not None)
+        if prefix is not None:
+            prefix = ops.pad(
+                ops.cast(ops.convert_to_tensor(prefix), "int32"), ((0, 0), (0, 1))
+            )  # Never empty
+            leaves += [prefix, ops.cumsum(ops.cast(ops.not_equal(prefix, PAD), "int32"), 1)]
+        result = self._search(step, tokens, leaves, max_length, end, noise)
         return result if return_scores else result[0]
 
     def _search(
@@ -114,9 +124,47 @@ def is_finite_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def forbidding(token: int, size: int) -> Tensor:
-    """What to add to scores over a vocabulary of `size`, so that `token` has probability zero."""
-    return ops.convert_to_tensor(np.where(np.arange(size) == token, -np.inf, 0).astype("float32"))
+def checked_ids(forbidden: Any, size: int) -> tuple[int, ...]:
+    """The ids in order, each once."""
+    ids = list(forbidden) if np.iterable(forbidden) and not isinstance(forbidden, str) else [None]
+    if not all(isinstance(each, numbers.Integral) and 0 <= each < size for each in ids):
+        raise ValueError(
+            f"`forbidden` must be a list of ids from 0 to {size - 1}, such as [1] for the unknown word. "
+            f"Received: forbidden={forbidden!r}"
+        )
+    if len({PAD, *ids}) == size:
+        raise ValueError("`forbidden` holds every id, so nothing could be generated. Leave one out.")
+    return tuple(sorted(set(map(int, ids))))
+
+
+def forbidding(ids: int | Sequence[int], size: int) -> Tensor:
+    """What to add to scores over a vocabulary of `size`, so that these ids have probability zero."""
+    return ops.convert_to_tensor(np.where(np.isin(np.arange(size), ids), -np.inf, 0).astype("float32"))
+
+
+def restricted(scores: Tensor, forbidden: Sequence[int], forced: Tensor | None) -> Tensor:
+    """Leaves a row only its `forced` id, [rows, 1], or where that is 0, all but the `forbidden`."""
+    size = scores.shape[1]
+    free = scores + forbidding(checked_ids(forbidden, size), size) if len(forbidden) else scores
+    if forced is None:
+        return free
+    only = ops.where(ops.equal(forced, np.arange(size, dtype="int32")), scores, -np.inf)
+    return ops.where(ops.equal(forced, PAD), free, only)
+
+
+def _constrained(step: Step, forbidden: Sequence[int], has_prefix: bool) -> Step:
+    """With a prefix, the last two states are its tokens, and in how many steps each of them is due."""
+
+    def constrained(tokens: Tensor, leaves: Any) -> tuple[Tensor, Any]:
+        if not has_prefix:
+            scores, leaves = step(tokens, leaves)
+            return restricted(scores, forbidden, None), leaves
+        *leaves, prefix, due = leaves
+        scores, leaves = step(tokens, leaves)
+        forced = ops.sum(prefix * ops.cast(ops.equal(due, 1), "int32"), 1, keepdims=True)
+        return restricted(scores, forbidden, forced), [*leaves, prefix, due - 1]
+
+    return constrained
 
 
 def _normalized(step: Step, like: Any, end: int | None) -> Step:

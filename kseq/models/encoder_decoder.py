@@ -12,11 +12,14 @@ from kseq.decoding import END, PAD, Strategy
 from kseq.layers import Bidirectional, Stacked
 from kseq.layers.attention import SCORES
 from kseq.models.decoder import Context, Embedding, with_padding
+from kseq.models.generating import Search
 from kseq.models.generator import Generator
-from kseq.models.inputs import Floats, Input, Tokens, known
+from kseq.models.inputs import FRAME_MASK, PREFIX, Floats, Input, Tokens
+from kseq.models.rows import known
 from kseq.models.token_model import TokenModel, optional_size
 from kseq.models.trainer import SCORED
 from kseq.models.vocabulary import Vocabulary
+from kseq.private.keras import get_keras_mask
 
 
 @register
@@ -33,7 +36,8 @@ class EncoderDecoder(TokenModel):
 
     Args:
         source_vocabulary_size: How many ids there are, 0, 1 and 2 included; or a `Vocabulary`; or None for
-            a source of frames, (batch, length, features). All-zero frames at either end are padding.
+            a source of frames, (batch, length, features). Their Keras mask says which are padding. Without
+            one, all-zero frames at either end are.
         target_vocabulary_size: How many ids there are, or a `Vocabulary`.
         attention: "dot" (or True) or "additive" attend to a bidirectional encoder. With False, the encoder
             reads forward, and hands over only its last state.
@@ -79,7 +83,7 @@ class EncoderDecoder(TokenModel):
 
     def log_probability(self, source: Any, target: Any) -> Tensor:
         """The natural log of each target's probability, with its end mark if it has one. It has gradients."""
-        return self._log_probability({"source": self._checked_source(source), "target": target})
+        return self._log_probability(self._checked_source(source) | {"target": target})
 
     def generate(
         self,
@@ -87,27 +91,39 @@ class EncoderDecoder(TokenModel):
         max_length: int = 50,
         strategy: Strategy | None = None,
         *,
+        prefix: Any = None,
+        forbidden: Sequence[int] = (),
+        batch_size: int | None = None,
         return_scores: bool = False,
         return_attention: bool = False,
     ) -> Any:
         """A target for each source, (batch, max_length), with zeros after the end mark. Text gives text.
 
-        The strategy is `Greedy` by default. If asked for, the scores and then the attention weights,
-        (batch, max_length, source length), follow the tokens in a tuple.
+        Each target starts with its row of `prefix`. The strategy is `Greedy` by default, and never picks a
+        `forbidden` id. At most `batch_size` rows are decoded at once. If asked for, the scores and then the
+        attention weights, (batch, max_length, source length), follow the tokens in a tuple.
         """
-        self._checked_source(source)
-        return self._generators.run(self, [source], max_length, strategy, return_scores, return_attention)
+        given = self._checked_source(source) | {"source": source, PREFIX: prefix}
+        search = Search(max_length, strategy, forbidden, return_attention)
+        return self._generators.run(self, given, search, batch_size, return_scores)
 
     def generator(
         self,
         max_length: int = 50,
         strategy: Strategy | None = None,
         *,
+        prefix: bool = False,
+        forbidden: Sequence[int] = (),
         return_scores: bool = False,
         return_attention: bool = False,
     ) -> Generator:
-        """A Keras model whose call is `generate`, for export."""
-        return Generator(self, max_length, strategy, return_scores, return_attention)
+        """A Keras model whose call is `generate`, for export. With `prefix=True`, that is an input too."""
+        if not isinstance(prefix, bool):
+            raise ValueError(
+                "Pass `prefix=True` here, and the prefixes themselves when you call the generator."
+            )
+        further = [PREFIX] * prefix
+        return Generator(self, max_length, strategy, return_scores, return_attention, forbidden, further)
 
     @property
     def data_inputs(self) -> Sequence[Input]:
@@ -117,7 +133,10 @@ class EncoderDecoder(TokenModel):
     def generator_inputs(self) -> Sequence[Input]:
         return (self.source,)
 
-    def source_mask(self, source: Tensor) -> Tensor:
+    def source_mask(self, batch: Mapping[str, Tensor]) -> Tensor:
+        source = batch["source"]
+        if FRAME_MASK in batch:
+            return ops.cast(batch[FRAME_MASK], "bool")
         if isinstance(self.source, Tokens):
             return ops.not_equal(source, PAD)
         filled = ops.cast(ops.any(ops.not_equal(source, 0), 2), "int32")
@@ -125,7 +144,7 @@ class EncoderDecoder(TokenModel):
         return (so_far > 0) & (so_far - filled < ops.sum(filled, 1, keepdims=True))
 
     def context(self, batch: Mapping[str, Tensor], training: bool = False) -> Context:
-        x, mask = batch["source"], self.source_mask(batch["source"])
+        x, mask = batch["source"], self.source_mask(batch)
         if isinstance(self.source, Tokens):
             x = self.decoder.dropout(self.source_embedding(x), training=training)
         outputs, *final = self.encoder(x, mask=mask, training=training)
@@ -149,7 +168,7 @@ class EncoderDecoder(TokenModel):
         if "source" in batch and "target" not in batch:
             batch = batch | {"target": ops.full((ops.shape(batch["source"])[0], 1), END, "int32")}
         batch = self.tamed(self.require_all(batch))
-        features = self.teach(batch["target"], self.context(batch, training), training).features
+        features = self._taught(batch, training).features
         return with_padding(ops.softmax(self.decoder.logits(features, training)))
 
     def build(self, input_shape: Any) -> None:
@@ -199,9 +218,10 @@ class EncoderDecoder(TokenModel):
             self.bridge.build((None, width))
         self._finish_building()
 
-    def _checked_source(self, source: Any) -> Any:
-        source = self.source.checked(source)
-        if (values := known(source)) is not None:
+    def _checked_source(self, source: Any) -> dict[str, Any]:
+        batch = self.frame_mask(get_keras_mask(source) if ops.is_tensor(source) else None)
+        source = batch["source"] = self.source.checked(source)
+        if (values := known(batch.get(FRAME_MASK, source))) is not None:
             empty = np.flatnonzero(~values.any(tuple(range(1, values.ndim))))
             if len(empty):
                 raise ValueError(
@@ -210,4 +230,4 @@ class EncoderDecoder(TokenModel):
                 )
         if not self.built:
             self.build(tuple(source.shape))
-        return source
+        return batch

@@ -1,7 +1,5 @@
 """A model's decoding loop as a Keras model of its own, which compiles and exports."""
 
-import dataclasses
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,28 +7,22 @@ import keras
 import numpy as np
 from keras import ops
 
-from kseq import engine
 from kseq.base.arguments import register
 from kseq.base.trees import Tensor
 from kseq.decoding import PAD, Greedy, Sample, Strategy
 from kseq.decoding.loop import repeat_rows
-from kseq.decoding.strategy import checked_length
-from kseq.engine import plain
+from kseq.decoding.strategy import checked_ids, checked_length
 from kseq.models import agreement
 from kseq.models.decoder import Context, with_padding
-from kseq.models.inputs import Tokens, alone_or_together, is_text, known, require_same_rows
-
-_KEPT_GENERATORS = 8
-_MOST_ROWS = 256
-_VALUES_AT_ONCE = 2**24
+from kseq.models.inputs import FRAME_MASK, PREFIX, Input, alone_or_together
 
 
 @register
 class Generator(keras.Model):
     """Gives what `model.generate` gives. `model.generator(...)` makes one, which shares the model's weights.
 
-    Its inputs, as a tuple or by name, are `source`, or `prompt` and any `condition`. With `Sample` there
-    follows `noise`, uniform and of shape (batch, max_length), which alone decides the draws.
+    Its inputs, as a tuple or by name, are `source` and any `prefix`, or `prompt` and any `condition`. With
+    `Sample` there follows `noise`, uniform and of shape (batch, max_length), which alone decides the draws.
     """
 
     def __init__(
@@ -40,6 +32,8 @@ class Generator(keras.Model):
         strategy: Strategy | None = None,
         return_scores: bool = False,
         return_attention: bool = False,
+        forbidden: Sequence[int] = (),
+        further_inputs: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"autocast": False, **kwargs})
@@ -47,24 +41,39 @@ class Generator(keras.Model):
             raise ValueError("The model has not seen frames yet. Train it, or make it with `feature_dim`.")
         if return_attention and model.decoder.attention is None:
             raise ValueError("`return_attention` needs an EncoderDecoder that was made with attention.")
-        self.model, self.max_length, self.strategy = model, checked_length(max_length), _checked(strategy)
+        self.model, self.max_length, self.strategy = (
+            model,
+            checked_length(max_length),
+            checked_strategy(strategy),
+        )
         self.return_scores, self.return_attention = return_scores, return_attention
+        self.forbidden, self.further_inputs = checked_ids(forbidden, model.target.size), tuple(further_inputs)
         self.built = True
         # XLA takes a step several times faster than TensorFlow's own loop does.
         self.jit_compile = True
 
     @property
+    def checked_inputs(self) -> list[Input]:
+        """Those of tokens, frames or conditions."""
+        prefix = [self.model.target.as_beginning(PREFIX)] if PREFIX in self.further_inputs else []
+        return [*self.model.generator_inputs, *prefix]
+
+    @property
     def input_names(self) -> list[str]:
         noise = ["noise"] if isinstance(self.strategy, Sample) else []
-        return [given.name for given in self.model.generator_inputs] + noise
+        mask = [FRAME_MASK] if FRAME_MASK in self.further_inputs else []
+        return [given.name for given in self.checked_inputs] + mask + noise
 
-    def call(self, inputs: Any) -> Any:
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        """The results do not run along the frames."""
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
         names, decoder = self.input_names, self.model.decoder
         parts = [*map(inputs.get, names)] if isinstance(inputs, dict) else keras.tree.flatten(inputs)
         if len(parts) != len(names) or any(part is None for part in parts):
             raise ValueError(f"This generator takes ({', '.join(names)}), in a tuple or a dict.")
-        batch = dict(zip(names, parts, strict=True))
-        batch |= {i.name: i.tamed(i.checked(batch[i.name])) for i in self.model.generator_inputs}
+        batch = dict(zip(names, parts, strict=True)) | self.model.frame_mask(mask)
+        batch |= {i.name: i.tamed(i.checked(batch[i.name])) for i in self.checked_inputs}
         start, context = self.model.begin(batch)
 
         def step(tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
@@ -77,11 +86,13 @@ class Generator(keras.Model):
             (context.states, context.offset),
             self.max_length,
             start=start,
+            prefix=batch.get(PREFIX),
+            forbidden=self.forbidden,
             noise=batch.get("noise"),
             return_scores=True,
         )
         if "source" in batch:  # Compiled code cannot refuse an empty source, so it gives no tokens for one.
-            filled = ops.cast(ops.any(self.model.source_mask(batch["source"]), 1), "int32")
+            filled = ops.cast(ops.any(self.model.source_mask(batch), 1), "int32")
             tokens = tokens * ops.reshape(filled, (-1, *[1] * (len(tokens.shape) - 1)))
         outputs = [tokens, scores] if self.return_scores else [tokens]
         return alone_or_together(
@@ -98,7 +109,15 @@ class Generator(keras.Model):
         return ops.reshape(weights, (*ops.shape(tokens), -1)) if n_best > 1 else weights
 
     def get_config(self) -> dict[str, Any]:
-        options = "model", "max_length", "strategy", "return_scores", "return_attention"
+        options = (
+            "model",
+            "max_length",
+            "strategy",
+            "return_scores",
+            "return_attention",
+            "forbidden",
+            "further_inputs",
+        )
         own = {name: keras.saving.serialize_keras_object(getattr(self, name)) for name in options}
         return super().get_config() | own
 
@@ -109,101 +128,33 @@ class Generator(keras.Model):
     # For the exporter.
 
     def export_inputs(self) -> Any:
-        inputs = [given.placeholder() for given in self.model.generator_inputs]
+        inputs = [given.placeholder() for given in self.checked_inputs]
         noise = [keras.Input((self.max_length,), name="noise")] if "noise" in self.input_names else []
         return alone_or_together(inputs + noise)
 
     def export_examples(self, random: np.random.Generator, batch: int, length: int) -> Any:
         inputs = [given.example(random, batch, length) for given in self.model.generator_inputs]
+        if PREFIX in self.further_inputs:  # Short ones, so that the search has work to do
+            inputs.append(
+                self.checked_inputs[-1].example(random, batch, min(length, 1 + self.max_length // 3))
+            )
         noise = [random.random((batch, self.max_length), "float32")] if "noise" in self.input_names else []
         return alone_or_together(inputs + noise)
 
     def export_empty_inputs(self) -> list[str]:
-        return [name for name in self.input_names if name == "prompt"]
+        return [name for name in self.input_names if name in ("prompt", PREFIX)]
 
     def export_error(self, inputs: dict[str, Any], expected: dict[str, Any], actual: dict[str, Any]) -> float:
-        return agreement.error(self.model, self.strategy, inputs, expected, actual)
+        return agreement.error(self, inputs, expected, actual)
 
     def export_metadata(self) -> dict[str, Any]:
         return self.model.export_metadata()
 
 
-class Generators:
-    """Runs a model's `generate`, and keeps its latest compiled loops where Keras does not track them."""
-
-    def __init__(self) -> None:
-        self._kept: dict[tuple, Generator] = {}
-        self._lock = threading.Lock()
-
-    def run(
-        self,
-        model: Any,
-        values: Sequence[Any],
-        max_length: int,
-        strategy: Strategy | None,
-        return_scores: bool,
-        return_attention: bool,
-    ) -> Any:
-        strategy = _checked(strategy)
-        batch = {i.name: i.checked(value) for i, value in zip(model.generator_inputs, values, strict=True)}
-        require_same_rows(batch)
-        generator = self._find(model, checked_length(max_length), strategy, bool(return_attention))
-        inputs = list(batch.values())
-        if isinstance(strategy, Sample):
-            rows = inputs[0].shape[0] or ops.shape(inputs[0])[0]
-            inputs.append(strategy.draw_noise(rows, generator.max_length))
-        arrays = [array for array in map(known, inputs) if array is not None]
-        if len(arrays) < len(inputs):
-            tokens, scores, *attention = generator(inputs)
-        else:
-            tokens, scores, *attention = _predict(generator, arrays)
-            if not np.isfinite(scores.reshape(len(scores), -1)[:, 0]).all():
-                raise ValueError(
-                    "The model's probabilities are NaN: its weights or its inputs are not finite."
-                )
-            target: Tokens = model.target
-            if is_text(values[0]) and target.vocabulary:
-                tokens = target.vocabulary.decode(tokens)
-        return alone_or_together([tokens, *[scores] * bool(return_scores), *attention])
-
-    def _find(self, model: Any, max_length: int, strategy: Strategy, return_attention: bool) -> Generator:
-        if isinstance(strategy, Sample):
-            strategy = dataclasses.replace(strategy, seed=None)  # The noise is an input.
-        key = max_length, strategy, return_attention
-        with self._lock:
-            found = self._kept.pop(key, None) or Generator(
-                model, max_length, strategy, True, return_attention
-            )
-            self._kept = dict([*self._kept.items(), (key, found)][-_KEPT_GENERATORS:])
-        return found
-
-
-def _checked(strategy: Strategy | None) -> Strategy:
+def checked_strategy(strategy: Strategy | None) -> Strategy:
     if not isinstance(strategy, Strategy | None):
         raise ValueError(
             "`strategy` must be kseq.Greedy(), kseq.Sample(...) or kseq.Beam(...). "
             f"Received: strategy={strategy!r}"
         )
     return strategy or Greedy()
-
-
-def _predict(generator: Generator, arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """Runs a generator on shapes rounded up to powers of two, since XLA compiles each shape anew."""
-    rows, length = arrays[0].shape[:2]
-    strategy, model = generator.strategy, generator.model
-    padded = _power_of_two(max(length, 8))
-    values = max(strategy.copies * max(model.target.size, generator.max_length), padded * model.units)
-    size = min(_power_of_two(rows), _MOST_ROWS, _power_of_two(_VALUES_AT_ONCE // values))
-    first = np.zeros((rows, padded, *arrays[0].shape[2:]), arrays[0].dtype)
-    first[:, :length] = arrays[0]
-    parts = []
-    with engine.override(plain.run):  # The whole call is compiled, and it needs no gradient.
-        for row in range(0, rows, size):
-            chosen = np.arange(row, row + size).clip(max=rows - 1)
-            parts.append(generator.predict_on_batch(tuple(array[chosen] for array in (first, *arrays[1:]))))
-    tokens, scores, *attention = (np.concatenate(part)[:rows] for part in zip(*parts, strict=True))
-    return [tokens, scores, *(weights[..., :length] for weights in attention)]
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()

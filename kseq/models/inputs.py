@@ -1,7 +1,7 @@
 """The kinds of input that the models take, each with its checks and its example values."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -10,21 +10,12 @@ from keras import ops
 from kseq.base import arguments
 from kseq.base.trees import Tensor
 from kseq.decoding import END, UNKNOWN
-from kseq.models.vocabulary import Vocabulary
+from kseq.models.rows import is_text, known, padded, texts_of, unboxed
+from kseq.models.vocabulary import Vocabulary, is_traced_text
 
-
-def known(value: Any) -> np.ndarray | None:
-    """`value` as an array, or None for a tensor that is being traced."""
-    try:
-        return None if isinstance(value, keras.KerasTensor) else np.asarray(value)
-    except (NotImplementedError, TypeError):  # TensorFlow's and JAX's
-        return None
-
-
-def is_text(value: Any) -> bool:
-    while isinstance(value, list | tuple | np.ndarray) and np.iterable(value) and len(value):
-        value = value[0]
-    return isinstance(value, str | bytes)
+# What a batch may hold besides a model's inputs: the Keras mask of frames; the tokens that a target is to
+# start with; and, for a window of a corpus, the token before each row, or 0 where a row starts afresh.
+FRAME_MASK, PREFIX, BEFORE = "frame_mask", "prefix", "before"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +26,7 @@ class Tokens:
     size: int
     vocabulary: Vocabulary | None = None
     whole: bool = True  # Whether text gets an end mark.
+    rank: ClassVar[int] = 2
 
     @classmethod
     def of(cls, name: str, argument: str, size: int | Vocabulary) -> Self:
@@ -53,6 +45,10 @@ class Tokens:
     def config(self) -> Any:
         return keras.saving.serialize_keras_object(self.vocabulary or self.size)
 
+    def as_beginning(self, name: str) -> Self:
+        """Tokens of the same vocabulary that more are to follow."""
+        return dataclasses.replace(self, name=name, whole=False)
+
     def placeholder(self) -> keras.KerasTensor:
         return keras.Input((None,), dtype="int32", name=self.name)
 
@@ -66,16 +62,17 @@ class Tokens:
 
     def checked(self, value: Any) -> Any:
         """Ids from ids, lists of any lengths, or text. A traced tensor has no values to check."""
-        if is_text(value):
+        value = unboxed(value)
+        if is_traced_text(value) or is_text(value):
             if self.vocabulary is None:
                 raise ValueError(
                     f"`{self.name}` is text, but the model has no vocabulary for it. Pass token ids, or make "
                     "the model with a `kseq.Vocabulary` in place of the vocabulary size."
                 )
-            return self.vocabulary.encode(value, end=self.whole)
+            texts = value if is_traced_text(value) else texts_of(value, self.name)
+            return self.vocabulary.encode(texts, end=self.whole)
         if isinstance(value, list | tuple) and len(value) and all(np.ndim(row) == 1 for row in value):
-            length = max(map(len, value))
-            value = [np.pad(row, (0, length - len(row))) for row in value]
+            value = padded(value)
         ids = known(value)
         shape = tuple((value if ids is None else ids).shape)
         if len(shape) != 2:
@@ -120,6 +117,14 @@ class Floats:
         return values
 
     def checked(self, value: Any) -> Any:
+        value = unboxed(value)
+        if self.rank == 3 and isinstance(value, list | tuple) and value:
+            if len(shapes := {np.shape(clip)[1:] for clip in value}) > 1:
+                raise ValueError(
+                    f"Each clip of `{self.name}` must have shape (length, features), with the same number of "
+                    f"features. Received frames of shapes {sorted(shapes)}."
+                )
+            value = padded(value, "float32") if shapes != {()} else value
         value = (
             value
             if ops.is_tensor(value) or isinstance(value, keras.KerasTensor)

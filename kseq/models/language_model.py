@@ -1,18 +1,20 @@
-import dataclasses
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
-from kseq.base.arguments import register
+from kseq.base.arguments import positive_integer, register
 from kseq.base.trees import Tensor
 from kseq.cells import Cell
 from kseq.decoding import END, PAD, Strategy
-from kseq.models.decoder import Context, with_padding
+from kseq.models.corpus import CarriedStates, Corpus
+from kseq.models.decoder import Context, Reading, with_padding
+from kseq.models.generating import Search
 from kseq.models.generator import Generator
-from kseq.models.inputs import Floats, Input, Tokens
-from kseq.models.token_model import TokenModel, after_end_mark, optional_size
+from kseq.models.inputs import BEFORE, Floats, Input, Tokens
+from kseq.models.token_model import TokenModel, optional_size, preceded
 from kseq.models.vocabulary import Vocabulary
 
 
@@ -50,6 +52,7 @@ class LanguageModel(TokenModel):
         )
         self.vocabulary_size, self.vocabulary = self.target.size, self.target.vocabulary
         self.condition_dim = optional_size("condition_dim", condition_dim)
+        self._carried = CarriedStates()
         self._add_decoder()
         if self.condition_dim:
             self.conditioning = keras.layers.Dense(
@@ -58,10 +61,36 @@ class LanguageModel(TokenModel):
             self.conditioning.build((None, self.condition_dim))
         self._finish_building()
 
+    def fit(
+        self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As Keras's. `x` and `validation_data` may each be a `Corpus`."""
+        if isinstance(x, Corpus):
+            if kwargs.get("validation_split") or kwargs.get("sample_weight") is not None:
+                raise ValueError(
+                    "A corpus takes no `sample_weight` or `validation_split`. To validate, hold out the end "
+                    "of the text, and pass it as `validation_data=kseq.Corpus(...)`."
+                )
+            batch_size = positive_integer("batch_size", 32 if batch_size is None else batch_size)
+            x, kwargs["shuffle"] = self._windows(x, batch_size), False
+        if isinstance(held_out := kwargs.get("validation_data"), Corpus):
+            kwargs |= {"validation_data": (self._windows(held_out, None),), "validation_batch_size": 1}
+        with self._carrying():
+            return super().fit(x, y, batch_size, *args, **kwargs)
+
+    def evaluate(
+        self, x: Any = None, y: Any = None, batch_size: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As Keras's. A `Corpus` is read in one row with the state carried, whatever `batch_size` is."""
+        if isinstance(x, Corpus):
+            x, batch_size = self._windows(x, None), 1
+        with self._carrying():
+            return super().evaluate(x, y, batch_size, *args, **kwargs)
+
     def log_probability(self, tokens: Any, condition: Any = None) -> Tensor:
         """The natural log of each row's probability, with its end mark if it has one. It has gradients."""
         self._check_condition(condition)
-        return self._log_probability({"tokens": tokens, "condition": condition})
+        return self._log_probability(self.by_name({"tokens": tokens, "condition": condition}))
 
     def generate(
         self,
@@ -70,22 +99,32 @@ class LanguageModel(TokenModel):
         strategy: Strategy | None = None,
         *,
         condition: Any = None,
+        forbidden: Sequence[int] = (),
+        batch_size: int | None = None,
         return_scores: bool = False,
     ) -> Any:
         """The tokens that follow each prompt, (batch, max_length), with zeros after the end mark.
 
         Prompts are padded with zeros; shape (batch, 0) starts from nothing. Text gives text. The strategy is
-        `Greedy` by default. With `return_scores`, the result is (tokens, scores).
+        `Greedy` by default, and never picks a `forbidden` id. At most `batch_size` rows are decoded at once.
+        With `return_scores`, the result is (tokens, scores).
         """
         self._check_condition(condition)
-        values = [prompt] if condition is None else [prompt, condition]
-        return self._generators.run(self, values, max_length, strategy, return_scores, False)
+        search = Search(max_length, strategy, forbidden)
+        return self._generators.run(
+            self, {"prompt": prompt, "condition": condition}, search, batch_size, return_scores
+        )
 
     def generator(
-        self, max_length: int = 50, strategy: Strategy | None = None, *, return_scores: bool = False
+        self,
+        max_length: int = 50,
+        strategy: Strategy | None = None,
+        *,
+        forbidden: Sequence[int] = (),
+        return_scores: bool = False,
     ) -> Generator:
         """A Keras model whose call is `generate`, for export."""
-        return Generator(self, max_length, strategy, return_scores)
+        return Generator(self, max_length, strategy, return_scores, forbidden=forbidden)
 
     @property
     def data_inputs(self) -> Sequence[Input]:
@@ -95,13 +134,13 @@ class LanguageModel(TokenModel):
 
     @property
     def generator_inputs(self) -> Sequence[Input]:
-        return [dataclasses.replace(self.target, name="prompt", whole=False), *self.data_inputs[1:]]
+        return [self.target.as_beginning("prompt"), *self.data_inputs[1:]]
 
     def context(self, batch: Mapping[str, Tensor], training: bool = False) -> Context:
         return Context(offset=self.conditioning(batch["condition"]) if self.condition_dim else None)
 
     def begin(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Context]:
-        tokens, context = after_end_mark(batch["prompt"]), self.context(batch)
+        tokens, context = preceded(batch["prompt"]), self.context(batch)
         real = ops.cast(ops.not_equal(tokens, PAD), "int32")
         last = real * ops.cast(ops.equal(ops.cumsum(real, 1), ops.sum(real, 1, keepdims=True)), "int32")
         states = self.decoder.read(tokens, real > last, context).states
@@ -123,6 +162,47 @@ class LanguageModel(TokenModel):
             "vocabulary_size": self.target.config,
             "condition_dim": self.condition_dim,
         }
+
+    # A corpus.
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """On JAX, a step can change only what is listed here."""
+        return [*super().variables, *self._carried.variables]
+
+    def _windows(self, corpus: Corpus, rows: int | None) -> dict[str, Any]:
+        if self.condition_dim:
+            raise ValueError("A corpus has no conditions. Train a conditioned model on rows of tokens.")
+        cells = [layer.cell for layer in self.decoder.recurrent]
+        widths = [width for cell in cells for width in cell.state_size]
+        if self._carried.make_room(rows is not None, rows or 1, widths, cells[0].state_dtype):
+            self.train_function = self.test_function = None  # They would read the old variables.
+        return corpus.windows(self.target, rows)
+
+    @contextlib.contextmanager
+    def _carrying(self) -> Iterator[None]:
+        before, self._carried.in_use = self._carried.in_use, True
+        try:
+            yield
+        finally:
+            self._carried.in_use = before
+
+    def _taught(self, batch: Mapping[str, Tensor], training: bool) -> Reading:
+        if BEFORE not in batch:
+            return super()._taught(batch, training)
+        before, variables = ops.expand_dims(batch[BEFORE], 1), self._carried.by_training[training]
+        is_first, kept = ops.equal(before, PAD), iter(variables)
+        states = [
+            [
+                ops.where(is_first, start, next(kept).value)
+                for start in layer.get_initial_state(ops.shape(before)[0])
+            ]
+            for layer in self.decoder.recurrent
+        ]
+        reading = self.teach(batch["tokens"], Context(states), training, ops.where(is_first, END, before))
+        for variable, state in zip(variables, keras.tree.flatten(reading.states), strict=True):
+            variable.assign(state)
+        return reading
 
     def _check_condition(self, condition: Any) -> None:
         if self.condition_dim and condition is None:

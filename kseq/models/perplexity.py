@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from kseq.base.trees import Tensor
-from kseq.models.inputs import known
+from kseq.models.rows import known
 
 
 class Perplexity(keras.metrics.Metric):

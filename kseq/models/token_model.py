@@ -13,8 +13,9 @@ from kseq.cells import Cell
 from kseq.decoding import END, PAD
 from kseq.models.cells import CellRecipe
 from kseq.models.decoder import Context, Decoder, Reading, with_padding
-from kseq.models.generator import Generators
-from kseq.models.inputs import Input, Tokens, alone_or_together, known, require_same_rows
+from kseq.models.generating import Generators
+from kseq.models.inputs import FRAME_MASK, Input, Tokens, alone_or_together, require_same_rows
+from kseq.models.rows import known
 from kseq.models.trainer import SCORED, TokenTrainer
 
 _LOGITS_AT_ONCE = 2**25
@@ -34,6 +35,7 @@ class TokenModel(TokenTrainer):
         dropout: The rate of dropout before each recurrent layer and before the output layer.
         loss_per: "token" averages the cross-entropy over real tokens. "sentence" sums it over time, and
             averages over sentences.
+        label_smoothing: The share of each target's probability that the loss spreads over all ids.
     """
 
     trainable: bool
@@ -51,9 +53,10 @@ class TokenModel(TokenTrainer):
         head_units: int | Sequence[int] | None = None,
         dropout: float = 0.0,
         loss_per: str = "token",
+        label_smoothing: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(loss_per, **kwargs)
+        super().__init__(loss_per, label_smoothing, **kwargs)
         self.target = target
         self.units = arguments.positive_integer("units", units)
         self.recipe = CellRecipe(cell, cell_options)
@@ -84,31 +87,48 @@ class TokenModel(TokenTrainer):
         """The result of calling the model."""
         raise NotImplementedError
 
+    @property
+    def output_bias(self) -> keras.Variable:
+        return self.decoder.bias
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        super().compile(*args, **kwargs)
+        self._generators = Generators()  # The layers may have changed.
+
     # Scoring.
 
-    def call(self, inputs: Any, training: bool = False) -> Any:
+    def call(self, inputs: Any, training: bool = False, mask: Any = None) -> Any:
         training = bool(training)
         if not (isinstance(inputs, dict) and SCORED in inputs):
-            return self.probabilities(self.by_name(inputs), training)
+            return self.probabilities(self.by_name(inputs) | self.frame_mask(mask), training)
         batch = self.tamed(inputs[SCORED])
-        tokens = batch[self.target.name]
-        features = self.teach(tokens, self.context(batch, training), training).features
+        tokens, features = batch[self.target.name], self._taught(batch, training).features
         if not self._wants_probabilities:
-            return {"nats": self._nats(features, tokens, training, compiled=self.jit_compile)}
+            return self._scores(features, tokens, training, compiled=self.jit_compile)
         logits = self.decoder.logits(features, training)
-        return {"nats": _cross_entropy(tokens, logits), "probabilities": with_padding(ops.softmax(logits))}
+        return self._cross_entropies(tokens, logits) | {"probabilities": with_padding(ops.softmax(logits))}
 
-    def teach(self, tokens: Tensor, context: Context, training: bool = False) -> Reading:
-        """The decoder's reading just before each of `tokens`. The end mark doubles as the first input."""
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        """The result runs along the tokens, whatever mask the frames had."""
+
+    def frame_mask(self, masks: Any) -> dict[str, Tensor]:
+        """The entry of a batch for a source of frames that has a Keras mask, from those of all inputs."""
+        first = self.data_inputs[0]
+        mask = masks.get(first.name) if isinstance(masks, dict) else keras.tree.flatten(masks)[0]
+        return {FRAME_MASK: mask} if first.rank == 3 and mask is not None else {}
+
+    def teach(self, tokens: Tensor, context: Context, training: bool = False, first: Any = END) -> Reading:
+        """The decoder's reading just before each of `tokens`. The end mark doubles as the `first` input."""
         real = ops.cast(ops.not_equal(tokens, PAD), "int32")
         to_come = ops.sum(real, 1, keepdims=True) - ops.cumsum(real, 1) + real
-        previous = after_end_mark(tokens)[:, :-1]
+        previous = preceded(tokens, first)[:, :-1]
         return self.decoder.read(previous, ops.not_equal(previous, PAD) & (to_come > 0), context, training)
 
     def tamed(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {
-            given.name: given.tamed(batch[given.name]) for given in self.data_inputs if given.name in batch
-        }
+        return {**batch} | {i.name: i.tamed(batch[i.name]) for i in self.data_inputs if i.name in batch}
+
+    def _taught(self, batch: Mapping[str, Tensor], training: bool) -> Reading:
+        return self.teach(batch[self.target.name], self.context(batch, training), training)
 
     def _log_probability(self, batch: dict[str, Any]) -> Tensor:
         batch = self.require_all(batch)
@@ -120,20 +140,36 @@ class TokenModel(TokenTrainer):
             parts = ({name: v[row : row + size] for name, v in batch.items()} for row in range(0, rows, size))
             return ops.concatenate([self._log_probability(part) for part in parts])
         batch = self.tamed(batch)
-        tokens = batch[self.target.name]
-        features = self.teach(tokens, self.context(batch)).features
-        return -ops.sum(self._nats(features, tokens, False, compiled=traced), 1)
+        features = self._taught(batch, False).features
+        return -ops.sum(self._scores(features, batch[self.target.name], False, compiled=traced)["nats"], 1)
 
-    def _nats(self, features: Tensor, tokens: Tensor, training: bool, compiled: bool) -> Tensor:
-        """−log p of each token, and zero for padding."""
+    def _scores(self, features: Tensor, tokens: Tensor, training: bool, compiled: bool) -> dict[str, Tensor]:
         if compiled or keras.backend.backend() != "tensorflow":  # XLA needs shapes that ignore the values.
-            return _cross_entropy(tokens, self.decoder.logits(features, training))
+            return self._cross_entropies(tokens, self.decoder.logits(features, training))
         # The output layer is most of the work, so only real tokens go through it.
         flat = ops.reshape(tokens, (-1,))
         places = ops.nonzero(flat)[0]
         features = ops.take(ops.reshape(features, (-1, features.shape[-1])), places, axis=0)
-        nats = _cross_entropy(ops.take(flat, places, axis=0), self.decoder.logits(features, training))
-        return ops.reshape(ops.scatter(ops.expand_dims(places, 1), nats, ops.shape(flat)), ops.shape(tokens))
+        scores = self._cross_entropies(
+            ops.take(flat, places, axis=0), self.decoder.logits(features, training)
+        )
+        return {
+            name: ops.reshape(
+                ops.scatter(ops.expand_dims(places, 1), score, ops.shape(flat)), ops.shape(tokens)
+            )
+            for name, score in scores.items()
+        }
+
+    def _cross_entropies(self, tokens: Tensor, logits: Tensor) -> dict[str, Tensor]:
+        """For each token, −log p as "nats", and as "loss" the same, smoothed. Padding has zeros."""
+        labels = ops.maximum(tokens - 1, 0)
+        nats = loss = ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+        if self.label_smoothing:
+            own = ops.take_along_axis(logits, ops.expand_dims(labels, -1), -1)[..., 0]
+            loss = nats + self.label_smoothing * (own - ops.mean(logits, -1))
+        return {
+            name: ops.where(ops.equal(tokens, PAD), 0.0, v) for name, v in (("nats", nats), ("loss", loss))
+        }
 
     # Building and saving.
 
@@ -167,6 +203,7 @@ class TokenModel(TokenTrainer):
             "head_units",
             "dropout",
             "loss_per",
+            "label_smoothing",
         )
         cell_options = keras.saving.serialize_keras_object(self.recipe.options)
         own = {name: getattr(self, name) for name in options}
@@ -197,14 +234,10 @@ class TokenModel(TokenTrainer):
         }
 
 
-def after_end_mark(tokens: Tensor) -> Tensor:
-    return ops.concatenate([ops.full((ops.shape(tokens)[0], 1), END, "int32"), tokens], 1)
+def preceded(tokens: Tensor, first: Any = END) -> Tensor:
+    """The tokens after one more: the same for all rows, or a column of them."""
+    return ops.concatenate([ops.zeros((ops.shape(tokens)[0], 1), "int32") + first, tokens], 1)
 
 
 def optional_size(name: str, value: int | None) -> int | None:
     return None if value is None else arguments.positive_integer(name, value)
-
-
-def _cross_entropy(tokens: Tensor, logits: Tensor) -> Tensor:
-    nats = ops.sparse_categorical_crossentropy(ops.maximum(tokens - 1, 0), logits, from_logits=True)
-    return ops.where(ops.equal(tokens, PAD), 0.0, nats)

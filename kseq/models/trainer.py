@@ -1,20 +1,26 @@
 """Makes Keras's `fit` and `evaluate` train a model on the probability of its tokens."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from kseq.base import arguments
 from kseq.base.trees import Tensor
 from kseq.decoding import PAD
-from kseq.models.inputs import Input, Tokens, alone_or_together
+from kseq.models.frequencies import log_frequencies
+from kseq.models.inputs import BEFORE, FRAME_MASK, Input, Tokens, alone_or_together
 from kseq.models.perplexity import Perplexity
+from kseq.models.vocabulary import is_traced_text, tf_data
 from kseq.private.keras import share_of_loss
 
 # Keras's steps call a model on `x` alone. Under this key, `x` holds all of a batch, and `call` scores it.
 SCORED = "scored"
+_BATCHES_COUNTED = 64
+_PERPLEXITIES = "perplexity", "val_perplexity"
 
 
 class TokenTrainer(keras.Model):
@@ -22,17 +28,21 @@ class TokenTrainer(keras.Model):
 
     target: Tokens
 
-    def __init__(self, loss_per: str, **kwargs: Any) -> None:
+    def __init__(self, loss_per: str, label_smoothing: float, **kwargs: Any) -> None:
         if loss_per not in ("token", "sentence"):
             raise ValueError(f'`loss_per` must be "token" or "sentence". Received: loss_per={loss_per!r}')
         super().__init__(**{"autocast": False, **kwargs})
-        self.loss_per = loss_per
+        self.loss_per, self.label_smoothing = loss_per, arguments.rate("label_smoothing", label_smoothing)
         self.perplexity = Perplexity()
         self._wants_probabilities = False
 
     @property
     def data_inputs(self) -> Sequence[Input]:
         """What a batch consists of, in order."""
+        raise NotImplementedError
+
+    @property
+    def output_bias(self) -> keras.Variable:
         raise NotImplementedError
 
     def compile(
@@ -48,6 +58,10 @@ class TokenTrainer(keras.Model):
 
         A `loss` or `metrics` of your own get the tokens and their masked probabilities.
         """
+        if loss and self.label_smoothing:
+            raise ValueError(
+                "`label_smoothing` belongs to the model's own loss. Leave out either it or the `loss`."
+            )
         if isinstance(metrics, list | tuple):
             metrics = [metric for metric in metrics if metric != "perplexity"] or None
         super().compile(optimizer, loss, loss_weights, metrics, *args, **kwargs)
@@ -61,17 +75,38 @@ class TokenTrainer(keras.Model):
     # Arrays and text are checked and encoded before any step is taken.
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("class_weight"):
+            raise ValueError(
+                "For weights by token, pass `sample_weight=np.take(weights, tokens)`, not `class_weight`."
+            )
         if isinstance(held_out := kwargs.get("validation_data"), list | tuple):
             parts = held_out if isinstance(held_out, tuple) or len(self.data_inputs) > 1 else (held_out,)
             held_x, held_y, weights = keras.utils.unpack_x_y_sample_weight(parts)
             kwargs["validation_data"] = (*self._checked_data(held_x, held_y), weights)
-        return super().fit(*self._checked_data(x, y), *args, **kwargs)
+        elif held_out is not None:
+            kwargs["validation_data"] = self._with_text_encoded(held_out)
+        callbacks = kwargs.get("callbacks") or []
+        for callback in keras.tree.flatten(getattr(callbacks, "callbacks", callbacks)):
+            # Keras knows which way is better only for the loss and the metrics that `compile` was given.
+            if (
+                getattr(callback, "monitor", None) in _PERPLEXITIES
+                and getattr(callback, "mode", None) == "auto"
+            ):
+                callback.mode = "min"
+        return super().fit(*self._for_training(x, y), *args, **kwargs)
+
+    def adapt(self, x: Any, y: Any = None) -> None:
+        """Sets the output layer's bias to the tokens' log frequencies, in data as `fit` takes it.
+
+        `fit` does this for a new model. Call it before a training loop of your own.
+        """
+        self._adapted(self._checked_data(x, y)[0])
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super().evaluate(*self._checked_data(x, y), *args, **kwargs)
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().train_on_batch(*self._checked_data(x, y), *args, **kwargs)
+        return super().train_on_batch(*self._for_training(x, y), *args, **kwargs)
 
     def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super().test_on_batch(*self._checked_data(x, y), *args, **kwargs)
@@ -96,17 +131,16 @@ class TokenTrainer(keras.Model):
         training: bool = True,
     ) -> Tensor:
         batch, scores = self._scored(x, y, y_pred, training)
-        tokens, nats = self.target.tamed(batch[self.target.name]), scores["nats"]
+        tokens, nats, losses = self.target.tamed(batch[self.target.name]), scores["nats"], scores["loss"]
         real = ops.not_equal(tokens, PAD)
         share = _count(real if self.loss_per == "token" else ops.any(real, 1))
         if self.loss:
             predicted = _masked(scores["probabilities"], real, _takes_logits(self.loss))
             loss = reported = super().compute_loss(x, tokens, predicted, _per_token(sample_weight))
         else:
-            weighted = (
-                nats if sample_weight is None else nats * ops.cast(_per_token(sample_weight), nats.dtype)
-            )
-            mean = ops.sum(weighted) / ops.cast(ops.maximum(share, 1), nats.dtype)
+            if sample_weight is not None:
+                losses = losses * ops.cast(_per_token(sample_weight), losses.dtype)
+            mean = ops.sum(losses) / ops.cast(ops.maximum(share, 1), nats.dtype)
             reported = sum((ops.cast(ops.sum(extra), mean.dtype) for extra in self.losses), mean)
             loss = share_of_loss(self, reported)
         strays = sum(_count(i.strays(batch[i.name])) for i in self.data_inputs if isinstance(i, Tokens))
@@ -125,11 +159,12 @@ class TokenTrainer(keras.Model):
         """The parts of a batch, which may come as `x` and `y`, or together in a tuple or dict as `x`."""
         names = [given.name for given in self.data_inputs]
         if isinstance(x, dict):
+            names += FRAME_MASK, BEFORE
             parts = [x.get(name) for name in names]
         elif (
             isinstance(x, list | tuple)
             and len(x) == len(names) > 1
-            and (y is None or getattr(x[0], "ndim", 0) > 1)
+            and (y is None or getattr(x[0], "ndim", 0) == self.data_inputs[0].rank)
         ):
             parts = list(x)
         else:
@@ -145,12 +180,47 @@ class TokenTrainer(keras.Model):
         names = [given.name for given in self.data_inputs]
         if missing := [name for name in names if name not in batch]:
             raise ValueError(f"This model takes ({', '.join(names)}), but `{missing[0]}` is missing.")
-        return {given.name: given.checked(batch[given.name]) for given in self.data_inputs}
+        return batch | {given.name: given.checked(batch[given.name]) for given in self.data_inputs}
 
     def _checked_data(self, x: Any, y: Any) -> tuple[Any, Any]:
-        if not (isinstance(x, list | tuple | dict) or hasattr(x, "__array__")):
-            return x, y
-        return alone_or_together(list(map(np.asarray, self.require_all(self.by_name(x, y)).values()))), None
+        if not _is_in_memory(x):
+            return self._with_text_encoded(x), y
+        batch = {name: np.asarray(part) for name, part in self.require_all(self.by_name(x, y)).items()}
+        return batch, batch[self.target.name]  # Keras drops the sample weights of arrays that have no `y`.
+
+    def _with_text_encoded(self, dataset: Any) -> Any:
+        """Compiled code holds no text, so a `tf.data` pipeline must encode it."""
+        specs = keras.tree.flatten(getattr(dataset, "element_spec", None))
+        texts = [spec for spec in specs if getattr(spec, "dtype", None) == "string"]
+        if any(spec.shape.rank == 0 for spec in texts):
+            raise ValueError("The dataset gives one text at a time. Batch it, as with `dataset.batch(32)`.")
+
+        def encoded(*element: Any) -> Any:
+            x, y, weights = keras.utils.unpack_x_y_sample_weight(element)
+            batch = self.by_name(x, y)
+            inputs = [(given, batch[given.name]) for given in self.data_inputs if given.name in batch]
+            x = alone_or_together([i.checked(part) if is_traced_text(part) else part for i, part in inputs])
+            return (x,) if weights is None else (x, None, weights)
+
+        return tf_data().mapped(dataset, encoded) if texts else dataset
+
+    def _for_training(self, x: Any, y: Any) -> tuple[Any, Any]:
+        x, y = self._checked_data(x, y)
+        is_new = not self.built or (self.output_bias.trainable and not np.any(self.output_bias.numpy()))
+        return self._adapted(x) if is_new else x, y
+
+    def _adapted(self, x: Any) -> Any:
+        """Gives `x` again, or for an iterator, one that still has the batches that were counted."""
+        first = [x] if _is_in_memory(x) else list(itertools.islice(x, _BATCHES_COUNTED))
+        batches = [
+            self.require_all(self.by_name(*keras.utils.unpack_x_y_sample_weight(b)[:2])) for b in first
+        ]
+        if batches:
+            if not self.built:
+                self.build({name: part.shape for name, part in batches[0].items()})
+            targets = (batch[self.target.name] for batch in batches)
+            self.output_bias.assign(log_frequencies(targets, self.target.size))
+        return (batch for batch in itertools.chain(first, x)) if isinstance(x, Iterator) else x
 
     def _to_score(self, x: Any, y: Any, sample_weight: Any) -> tuple[Any, None, Any]:
         return {SCORED: self.require_all(self.by_name(x, y))}, None, sample_weight
@@ -160,6 +230,10 @@ class TokenTrainer(keras.Model):
             x = self._to_score(x, y, None)[0]
             y_pred = self(x, training=training)
         return x[SCORED], y_pred
+
+
+def _is_in_memory(x: Any) -> bool:
+    return isinstance(x, list | tuple | dict) or hasattr(x, "__array__")
 
 
 def _count(flags: Tensor) -> Tensor:

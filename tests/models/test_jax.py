@@ -5,12 +5,15 @@ import sys
 
 import model_behaviour
 import numpy as np
-from tiny_models import translator
+from tiny_models import LINES, translator
+
+import kseq
 
 
 def test_jax_scores_generates_and_trains_as_tensorflow_does(tmp_path):
     path = tmp_path / "model.keras"
     translator(cell="lstm").save(path)
+    kseq.LanguageModel(kseq.Vocabulary.subwords(LINES, 290), 4, "lstm").save(tmp_path / "text.keras")
     environment = os.environ | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, model_behaviour.__file__, path]
     backend, results = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])

@@ -42,6 +42,13 @@ def models():
     yield "converted", around(lambda x: DropMask()(converted(x)))
     yield "language_model", (kseq.LanguageModel(5, 3, "lstm", 2, condition_dim=2), [TARGET, CONDITION])
     yield "language_model_of_text", (with_vocabulary(), [TARGET])
+    spelled = kseq.LanguageModel(kseq.Vocabulary.subwords(["to be"], 270), 1, label_smoothing=0.1)
+    yield "language_model_of_subwords", (spelled, [TARGET])
+    transcriber, frames = around(kseq.GRU(3, return_sequences=True, weight_dropout=0.1))
+    transcriber.compile("sgd", kseq.CTC())
+    yield "ctc", (transcriber, frames)
+    constrained = kseq.EncoderDecoder(6, 5, 4).generator(4, prefix=True, forbidden=[1])
+    yield "generator_with_prefix", (constrained, [SOURCE, TARGET[:, :1]])
     for attention in "dot", "additive", False:
         model = kseq.EncoderDecoder(6, 5, 4, attention=attention)
         yield f"encoder_decoder_{attention or 'plain'}", (model, [SOURCE, TARGET])
