@@ -14,11 +14,9 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from kseq.export.errors import ExportError, ToolFailure
-
-T = TypeVar("T")
 
 IDLE_SECONDS = 300
 MOST_SECONDS = 600  # For one question
@@ -147,7 +145,7 @@ def start() -> None:
         _keeper.start()
 
 
-def isolated(function: Callable[..., T], *args: Any) -> T:
+def isolated[T](function: Callable[..., T], *args: Any) -> T:
     """`function(*args)`, run in the child. A module-level function and its arguments are sent by pickle."""
     if _serving.is_set():
         return function(*args)

@@ -8,14 +8,14 @@ import ctypes
 import ctypes.util
 import functools
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 
 from kseq.engine.cpu.code import FLOAT, I1, I32, Code, Int, Number, c_function
 
 F32 = ir.FloatType()
-Vector: TypeAlias = ir.Value
+type Vector = ir.Value
 
 _INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "=="}
