@@ -6,6 +6,7 @@ what calibration met.
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,9 +39,14 @@ class Bounds:
         self.saturating: set[CNode] = set()
         self._seen: dict[CNode, Interval] = {}
         given = [*step.inputs.values(), *(state for state, _ in step.states.values())]
+        marks = _marks(step)
         for node in (node for node in given if node.is_real):
             bits = precision.state if node.op == "state" else precision.ports
-            self._store(node, bits, _ROOM[bits] * (peak(node.seen or (0, 0)) or 1))
+            sizes = [2 * float(np.nan_to_num(np.abs(mark.data)).max()) for mark in marks[node]]
+            self._store(node, bits, max([_ROOM[bits] * (peak(node.seen or (0, 0)) or 1), *sizes]))
+            for mark in marks[node]:  # As the caller rounds it
+                unit = 2.0 ** -self.stored[node][1]
+                mark.data = (np.rint(mark.data.astype(float) / unit) * unit).astype(mark.data.dtype)
         for node in dict.fromkeys([*given, *step.nodes()]):
             self.add(node)
         for port, new in step.outputs.values():
@@ -102,6 +108,16 @@ class Bounds:
         if node.op == "mul" and node.operands[0] == node.operands[1]:
             return 0.0, peak(operands[0]) ** 2
         return _of_function(node.op, operands)
+
+
+def _marks(step: CStep) -> dict[CNode, list[CNode]]:
+    """The constants that each input is matched with, as by `Masking`. Calibration may hold none of them."""
+    marks = defaultdict(list)
+    for node in step.nodes():
+        if node.op in ("equal", "not_equal"):
+            for given, mark in itertools.permutations(view.node for view in node.operands):
+                marks[given] += [mark] * (given.op == "input" and mark.op == "constant")
+    return marks
 
 
 def peak(interval: Interval) -> float:

@@ -56,6 +56,14 @@ def read(network: Network, weigher: Weigher, interval: Callable[[Value], Interva
     return _StepReader(weigher, interval).step(network)
 
 
+def _note_before_bias(node: CNode) -> None:
+    """Calibration saw a product only with its bias. The bound that its terms prove would waste many bits."""
+    if node.op == "add" and node.seen:
+        total, bias = (view.node for view in node.operands)
+        if bias.op == "constant" and total.seen is None and node.operands[0].is_whole:
+            total.seen = node.seen[0] - float(bias.data.max()), node.seen[1] - float(bias.data.min())
+
+
 def _is_pure(op: Operator) -> bool:
     return not op.name.startswith(("RANDOM", "MULTINOMIAL"))
 
@@ -118,6 +126,7 @@ class _StepReader:
         self._tensors[x] = shaped(view, x.shape)
         if self._interval and x.is_float and view.node.seen is None and view.is_whole:
             view.node.seen = self._interval(x)
+            _note_before_bias(view.node)
 
     def _read(self, op: Operator) -> None:
         y = op.outputs[0]

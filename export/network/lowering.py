@@ -99,7 +99,7 @@ def _matrix_product(add: Builder, operator: Operator, a: Value, b: Value) -> Val
         number, height, width = math.prod(x.shape[:-2]), *x.shape[-2:]
         if x.data is not None:
             stack = x.data.reshape(number, height, width)
-            return [constant(matrix.T if flip else matrix) for matrix in stack]
+            return [dataclasses.replace(constant(m.T if flip else m), is_exact=x.is_exact) for m in stack]
         if flip:
             x, height, width = add.reshape(x, (number, height, width)), width, height
             x = add("TRANSPOSE", x, constant([0, 2, 1], "int32"), shape=(number, height, width))

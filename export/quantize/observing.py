@@ -20,6 +20,7 @@ from kseq.export.runtime.worker import isolated
 # A state that only ever grows would take all of a tensor's precision. It saturates at so many times the
 # range that it has within one sequence, unless that would change the outputs.
 _STRETCH, _HARMLESS = 4.0, 0.1
+_NEVER_LEVEL, _DOUBLED = {"DIV", "FLOOR_DIV", "FLOOR_MOD", "FLOOR", "SIN", "COS"}, 1.8
 _LARGEST_GRAM, _GRAM_ROWS = 2048, 12_000
 _BLOCK = 4_000_000  # The values that are held at once
 _MOST_ROWS = 256
@@ -60,6 +61,7 @@ def observe(network: Network, data: Calibration) -> Observations:
     runaway = None
     if states_of(network) and (stream := data.stream()):
         peaks, runaway = isolated(_on_long_runs, network, stream, data.steady(stream), peaks)
+        runaway = runaway or isolated(_counting, network, stream)
     if not np.isfinite(peaks).all():
         raise ExportError(
             "The model computes NaN or infinity on `calibration`, which no integer can hold. Add a small "
@@ -138,6 +140,29 @@ def _on_long_runs(
     if growing:
         return stretched, Runaway(growing[0], error, frozenset(np.flatnonzero(outgrown).tolist()))
     return np.maximum(usual, found), None
+
+
+def _counting(network: Network, stream: Arrays) -> Runaway | None:
+    """A state that grows evenly into a quotient or a periodic function, as a count of frames does.
+
+    Whenever it saturates, sooner or later than in any trial, what is computed from it is wrong.
+    """
+    tensors, timed = _varying(network), network.metadata["timed"]
+    operands = {x for op in network.operators if op.name in _NEVER_LEVEL for x in op.inputs}
+    if operands.isdisjoint(tensors):
+        return None
+    size = network.inputs[timed[0]].shape[1]
+    calls = stream[timed[0]].shape[1] // size
+    starts = (
+        stream | {name: stream[name][:, : -(-calls // share) * size] for name in timed} for share in (4, 2, 1)
+    )
+    quarter, half, whole = (_observe(network, [start], False)[0].max(0) for start in starts)
+    grows = (half > _DOUBLED * quarter) & (whole > _DOUBLED * half)
+    growing = {tensor for tensor, flag in zip(tensors, grows, strict=True) if flag}
+    states = [name for name, after in states_of(network).items() if network.outputs[after] in growing]
+    if not states or operands.isdisjoint(growing):
+        return None
+    return Runaway(states[0].removeprefix(STATE_IN), 1.0, frozenset(np.flatnonzero(grows).tolist()))
 
 
 class _Watcher:

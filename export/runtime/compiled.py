@@ -32,6 +32,7 @@ _MARK = b"\n/* For export.load: "
 _SEAL = re.compile(rb"(.*) ([0-9a-f]{64}) \*/\s*", re.DOTALL)
 _FORMAT = 1
 _ALIGNMENT = 64
+_FAST_MATH = {"-ffast-math", "-Ofast", "-funsafe-math-optimizations"}
 
 
 class Description(NamedTuple):
@@ -194,12 +195,13 @@ def _compiled(content: bytes, name: str, arrays: int, command: tuple[str, ...]) 
             Path(folder, "model.c"),
             Path(folder, "model.dll" if os.name == "nt" else "model.so"),
         )
-        source.write_bytes(
-            content + f"size_t {name}_state_size(void) {{ return sizeof({name}_state); }}\n".encode()
-        )
+        size_of_state = f"size_t {name}_state_size(void) {{ return sizeof({name}_state); }}\n"
+        source.write_bytes(content + b'#ifdef __cplusplus\nextern "C"\n#endif\n' + size_of_state.encode())
         # Flags that come with `CC` are the last, so that they hold.
         program = list(itertools.takewhile(lambda word: word == "-m" or not word.startswith("-"), command))
         flags = command[len(program) :]
+        if not _FAST_MATH.isdisjoint(flags):  # Its start-up code would flush denormals in all of Python.
+            flags += ("-nostartfiles",)
         arguments = ["-O2", native, "-shared", "-fPIC", *flags, str(source), "-o", str(library), "-lm"]
         done = subprocess.run([*program, *arguments], capture_output=True, text=True, errors="replace")
         if done.returncode:

@@ -69,10 +69,10 @@ def _drop_names(model: Any, subgraph: Any) -> None:
     tensors, names, exact = subgraph.tensors, flatbuffer.operator_names(model), set()
     for operator in subgraph.operators or ():
         if names[operator.opcodeIndex] in _PRODUCTS:
-            # A fusion may rename either the weights or the result.
+            # A fusion may rename the weights, the result or both.
             weights, result = tensors[operator.inputs[1]], tensors[operator.outputs[0]]
             is_constant = ir.tensor_data(model, weights) is not None
-            if is_constant and any(spectra.is_exact(x.name.decode()) for x in (weights, result)):
+            if is_constant and spectra.is_exact(*(x.name.decode() for x in (weights, result))):
                 exact.add(operator.inputs[1])
     for index, tensor in enumerate(tensors):
         tensor.name = ir.EXACT if index in exact else None

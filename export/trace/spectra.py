@@ -30,12 +30,13 @@ _LONGEST_DIRECT = 128  # Beyond it, two stages are as fast as one product, and f
 _WIDEST_STAGE = 256  # Its bases take 1 MB at most.
 
 
-def is_exact(name: str) -> bool:
-    """Whether a node of this name is a product of a transform, which quantization must leave alone.
+def is_exact(name: str, *others: str) -> bool:
+    """Whether a node of these names is a product of a transform, which quantization must leave alone.
 
     A spectrum spans far more than 8 bits, so rounding a basis or its operand buries the quiet bins.
     """
-    return bool(_PRODUCT.search(name))
+    fused = ";".join([name, *others])  # As TFLite's converter joins the names of what it fuses
+    return bool(_PRODUCT.search(fused)) or (bool(others) and all(_SCOPE in part for part in fused.split(";")))
 
 
 # Shapes. Leading axes are folded into rows, since runtimes limit the rank.

@@ -126,8 +126,8 @@ def is_finite_number(value: Any) -> bool:
 
 def checked_ids(forbidden: Any, size: int) -> tuple[int, ...]:
     """The ids in order, each once."""
-    ids = list(forbidden) if np.iterable(forbidden) and not isinstance(forbidden, str) else [None]
-    if not all(isinstance(each, numbers.Integral) and 0 <= each < size for each in ids):
+    ids: list[Any] = list(forbidden) if np.iterable(forbidden) and not isinstance(forbidden, str) else [None]
+    if not all(isinstance(each, numbers.Integral) and 0 <= int(each) < size for each in ids):
         raise ValueError(
             f"`forbidden` must be a list of ids from 0 to {size - 1}, such as [1] for the unknown word. "
             f"Received: forbidden={forbidden!r}"

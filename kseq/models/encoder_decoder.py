@@ -12,7 +12,7 @@ from kseq.decoding import END, PAD, Strategy
 from kseq.layers import Bidirectional, Stacked
 from kseq.layers.attention import SCORES
 from kseq.models.decoder import Context, Embedding, with_padding
-from kseq.models.generating import Search
+from kseq.models.generating import LoopOptions
 from kseq.models.generator import Generator
 from kseq.models.inputs import FRAME_MASK, PREFIX, Floats, Input, Tokens
 from kseq.models.rows import known
@@ -104,8 +104,8 @@ class EncoderDecoder(TokenModel):
         attention weights, (batch, max_length, source length), follow the tokens in a tuple.
         """
         given = self._checked_source(source) | {"source": source, PREFIX: prefix}
-        search = Search(max_length, strategy, forbidden, return_attention)
-        return self._generators.run(self, given, search, batch_size, return_scores)
+        options = LoopOptions(max_length, strategy, forbidden, return_attention)
+        return self._generators.run(self, given, options, batch_size, return_scores)
 
     def generator(
         self,

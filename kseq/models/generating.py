@@ -22,7 +22,7 @@ _MOST_ROWS = 256
 _VALUES_AT_ONCE = 2**24
 
 
-class Search(NamedTuple):
+class LoopOptions(NamedTuple):
     """The options of `generate` that a compiled loop holds."""
 
     max_length: int
@@ -42,20 +42,20 @@ class Generators:
         self,
         model: Any,
         given: Mapping[str, Any],
-        search: Search,
+        options: LoopOptions,
         batch_size: int | None,
         return_scores: bool,
     ) -> Any:
         """`given` has the inputs by name. None stands for one that is absent."""
         further = tuple(name for name in (PREFIX, FRAME_MASK) if given.get(name) is not None)
-        generator = self._find(model, search, further)
+        generator = self._find(model, options, further)
         batch = {i.name: i.checked(given[i.name]) for i in generator.checked_inputs}
         batch |= {FRAME_MASK: given[FRAME_MASK]} if FRAME_MASK in further else {}
         require_same_rows(batch)
         first = model.generator_inputs[0].name
-        if isinstance(search.strategy, Sample):
+        if isinstance(options.strategy, Sample):
             rows = batch[first].shape[0] or ops.shape(batch[first])[0]
-            batch["noise"] = search.strategy.draw_noise(rows, generator.max_length)
+            batch["noise"] = options.strategy.draw_noise(rows, generator.max_length)
         arrays = {name: array for name, value in batch.items() if (array := known(value)) is not None}
         if len(arrays) < len(batch):
             tokens, scores, *attention = generator(batch)
@@ -71,16 +71,16 @@ class Generators:
                 tokens = target.vocabulary.decode(tokens)
         return alone_or_together([tokens, *[scores] * bool(return_scores), *attention])
 
-    def _find(self, model: Any, search: Search, further: tuple[str, ...]) -> Generator:
-        strategy = checked_strategy(search.strategy)
+    def _find(self, model: Any, options: LoopOptions, further: tuple[str, ...]) -> Generator:
+        strategy = checked_strategy(options.strategy)
         if isinstance(strategy, Sample):
             strategy = dataclasses.replace(strategy, seed=None)  # The noise is an input.
-        forbidden = checked_ids(search.forbidden, model.target.size)
+        forbidden = checked_ids(options.forbidden, model.target.size)
         key = (
-            checked_length(search.max_length),
+            checked_length(options.max_length),
             strategy,
             True,
-            bool(search.return_attention),
+            bool(options.return_attention),
             forbidden,
             further,
         )

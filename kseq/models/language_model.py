@@ -11,7 +11,7 @@ from kseq.cells import Cell
 from kseq.decoding import END, PAD, Strategy
 from kseq.models.corpus import CarriedStates, Corpus
 from kseq.models.decoder import Context, Reading, with_padding
-from kseq.models.generating import Search
+from kseq.models.generating import LoopOptions
 from kseq.models.generator import Generator
 from kseq.models.inputs import BEFORE, Floats, Input, Tokens
 from kseq.models.token_model import TokenModel, optional_size, preceded
@@ -110,9 +110,9 @@ class LanguageModel(TokenModel):
         With `return_scores`, the result is (tokens, scores).
         """
         self._check_condition(condition)
-        search = Search(max_length, strategy, forbidden)
+        options = LoopOptions(max_length, strategy, forbidden)
         return self._generators.run(
-            self, {"prompt": prompt, "condition": condition}, search, batch_size, return_scores
+            self, {"prompt": prompt, "condition": condition}, options, batch_size, return_scores
         )
 
     def generator(

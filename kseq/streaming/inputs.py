@@ -276,7 +276,8 @@ def _first_readers(tensor: Any) -> Iterator[Any]:
         inner = getattr(graph_of(operation), "inputs", None)
         for index in (i for i, given in enumerate(inputs) if given is tensor):
             if inner is not None and len(inner) == len(inputs):
-                yield from _first_readers(inner[index])
+                # A model that was called on its own input has its readers in this very loop.
+                yield from () if inner[index] is tensor else _first_readers(inner[index])
             elif isinstance(operation, keras.layers.CategoryEncoding) or getattr(operation, "weights", None):
                 if len(tensor.shape) < 3 or "int" in tensor.dtype or len(layers_in(operation)) < 3:
                     yield from layers_in(operation)

@@ -212,3 +212,18 @@ def test_a_compiler_that_fails_is_named_and_can_be_corrected(model, command, mes
 def test_a_generator_is_refused_at_once(tmp_path):
     with pytest.raises(ExportError, match="Export a language model itself"):
         to_c(kseq.LanguageModel(5, 3).generator(4), tmp_path / "m.c")
+
+
+@pytest.mark.parametrize("command", ["g++", "gcc -ffast-math"])
+def test_other_compilers_and_flags_load_and_leave_python_s_arithmetic_alone(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", command)
+    model, x = sequential((None, 3), gru()), normal(1, 4, 3)
+    assert_close(exported(model, tmp_path / "m.c")[1](x), expected(model, x))
+    assert np.float32(1e-38) / np.float32(100) > 0
+
+
+@pytest.mark.parametrize("mode", [None, "dynamic"])
+def test_a_product_of_whole_fours_of_rows_gives_no_warning(mode, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "gcc -Wall -Wextra -pedantic -Werror")
+    model, x = sequential((16, 8), layers.Dense(16), layers.Flatten(), layers.Dense(2)), normal(1, 16, 8)
+    assert_close(exported(model, tmp_path / "m.c", quantize=mode)[1](x), expected(model, x), 0.05)

@@ -106,22 +106,21 @@ KSEQ_APART void kseq_multiply(const float *w, int depth, int width, const float 
 /* One tile, for several rows. A row gives the same bits wherever it stands among them. */
 KSEQ_INLINE void kseq_multiply_rows(const float *w, int depth, int width, const float *x, int x_step,
                                     const float *start, int start_step, float *y, int y_step, int rows) {
-  int r = 0;
 #if KSEQ_LANES > 1
   const int most = KSEQ_LANES * (KSEQ_X86 && KSEQ_LANES < 16 ? 2 : 4), rest = width % most, last = width - rest;
   const int wide = 8 * KSEQ_LANES, left = width % wide, end = width - left;
-  for (; r + 4 <= rows; r += 4) {
+  for (int r = 0; r + 4 <= rows; r += 4) {
     const float *xs = x + r * x_step, *starts = start + r * start_step;
     for (int j = 0; j < last; j += most)
       kseq_patch(w + j, depth, width, most, xs, x_step, starts + j, start_step, y + r * y_step + j, y_step, 4, 1);
     if (rest) kseq_patch(w + last, depth, width, rest, xs, x_step, starts + last, start_step, y + r * y_step + last, y_step, 4, 1);
   }
-  for (; r < rows; r++) {
+  for (int r = rows & ~3; r < rows; r++) {
     const float *xs = x + r * x_step, *starts = start + r * start_step;
     for (int j = 0; j < end; j += wide) kseq_patch(w + j, depth, width, wide, xs, 0, starts + j, 0, y + r * y_step + j, 0, 1, 1);
     if (left) kseq_patch(w + end, depth, width, left, xs, 0, starts + end, 0, y + r * y_step + end, 0, 1, 1);
   }
 #else
-  for (; r < rows; r++) kseq_multiply(w, depth, width, x + r * x_step, start + r * start_step, y + r * y_step);
+  for (int r = 0; r < rows; r++) kseq_multiply(w, depth, width, x + r * x_step, start + r * start_step, y + r * y_step);
 #endif
 }

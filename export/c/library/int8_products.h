@@ -205,12 +205,11 @@ KSEQ_INLINE void kseq_multiply8(const int8_t *w, const kseq_sum *scales, int dep
                     int is_coarse, const kseq_sum *start, int start_step, kseq_sum *y, int y_step, int rows) {
 #if KSEQ_LANES > 1
   int32_t sums[4 * 64] KSEQ_ALIGNED;
-  int r = 0;
-  for (; r + 4 <= rows; r += 4) {
+  for (int r = 0; r + 4 <= rows; r += 4) {
     kseq_tile(w, depth, width, q + r * KSEQ_ROOM(depth), is_coarse, 4, sums);
     for (int i = r; i < r + 4; i++) kseq_scale(sums + (i - r) * 64, scales, units[i], width, start + i * start_step, y + i * y_step);
   }
-  for (; r < rows; r++) {
+  for (int r = rows & ~3; r < rows; r++) {
     kseq_tile(w, depth, width, q + r * KSEQ_ROOM(depth), is_coarse, 1, sums);
     kseq_scale(sums, scales, units[r], width, start + r * start_step, y + r * y_step);
   }

@@ -55,7 +55,7 @@ def crossed(node: TracedOp, operands: Sequence[Streamed], axes: tuple[int, ...])
         axes,
         LagTable(_propagated(node, known)),
         LagTable(functools.reduce(np.maximum, (table.values for table in needed))),
-        masks or any(isinstance(x, Crossed) and x.masks_by_data for x in operands),
+        bool(masks) or any(isinstance(x, Crossed) and x.masks_by_data for x in operands),
         None if zeroes else _doubt(operands),
     )
 
