@@ -15,6 +15,7 @@ from kseq.base.trees import Tensor
 from kseq.private.keras import get_keras_mask
 
 BLANK = 0
+_NEVER = -1e9  # In place of minus infinity, of which the backends make NaN
 
 
 @register
@@ -29,6 +30,8 @@ class CTC(keras.losses.Loss):
         super().__init__(name=name, **kwargs)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        if sample_weight is not None:  # Or a weight of 0 would turn an infinite loss into NaN.
+            y_true = ops.where(ops.reshape(ops.not_equal(sample_weight, 0), (-1, 1)), y_true, BLANK)
         # Keras would lay a mask of frames over the losses, which are of rows.
         return super().__call__(y_true, _real_first(*_with_mask(y_pred, None)), sample_weight)
 
@@ -74,7 +77,11 @@ def _with_mask(logits: Any, mask: Any) -> tuple[Tensor, Tensor]:
         if mask is None
         else ops.cast(ops.convert_to_tensor(mask), "bool")
     )
-    return ops.where(ops.expand_dims(mask, 2), logits, 0.0), mask
+    if len(mask.shape) != 2:
+        raise ValueError(
+            f"`mask` must have a flag for each frame, (batch, frames). Received shape {tuple(mask.shape)}."
+        )
+    return ops.where(ops.expand_dims(mask, 2), ops.maximum(logits, _NEVER), 0.0), mask
 
 
 def _real_first(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

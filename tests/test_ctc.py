@@ -89,3 +89,11 @@ def test_decoding(seed):
 def test_logits_without_frames_are_refused():
     with pytest.raises(ValueError, match="return_sequences"):
         kseq.CTC()(LABELS, normal(4, 3))
+
+
+def test_a_label_that_is_ruled_out_and_a_row_of_no_weight_leave_the_loss_finite():
+    logits = np.tile(np.array([0, 0, -np.inf], "float32"), (2, 4, 1))
+    losses = kseq.CTC(reduction=None)(
+        np.array([[1, 0, 0], [1, 1, 1]]), logits, sample_weight=np.array([1.0, 0.0])
+    )
+    np.testing.assert_allclose(losses, [-np.log(10 / 16), 0], 1e-5)  # 10 of the 16 paths have one run of 1s.

@@ -55,6 +55,7 @@ class Strategy:
             start: The tokens that the first step reads: one id, or one for each row.
             end: The id that ends a row, or None for rows that always have `max_length` tokens.
             prefix: Padded rows of the tokens that the results start with. They count in the scores.
+                An end mark among them is skipped.
             forbidden: Ids that are never chosen, though a prefix may hold them.
             noise: For `Sample`: uniform numbers of shape (batch, max_length), in place of its own.
             return_scores: Also return each row's natural log probability, over a beam's length penalty.
@@ -76,6 +77,7 @@ class Strategy:
             prefix = ops.pad(
                 ops.cast(ops.convert_to_tensor(prefix), "int32"), ((0, 0), (0, 1))
             )  # Never empty
+            prefix = ops.where(ops.equal(prefix, end or PAD), PAD, prefix)
             leaves += [prefix, ops.cumsum(ops.cast(ops.not_equal(prefix, PAD), "int32"), 1)]
         result = self._search(step, tokens, leaves, max_length, end, noise)
         return result if return_scores else result[0]

@@ -66,6 +66,6 @@ def _log_probabilities(generator: Any, row: dict[str, Any], tokens: np.ndarray) 
     features = model.decoder.read(previous, previous > PAD, context).features[0]
     scores = np.asarray(ops.log_softmax(model.decoder.logits(features)), "float32")
     scores = np.pad(scores, ((0, 0), (1, 0)), constant_values=-np.inf)
-    prefix = model.target.tamed(row[PREFIX][row[PREFIX] != PAD]) if PREFIX in row else []
+    prefix = model.target.tamed(row[PREFIX][~np.isin(row[PREFIX], (PAD, END))]) if PREFIX in row else []
     forced = np.r_[np.asarray(prefix, "int32"), np.zeros_like(tokens)][: len(tokens), None]
     return np.asarray(restricted(scores, generator.forbidden, ops.convert_to_tensor(forced)))

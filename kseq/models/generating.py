@@ -10,7 +10,7 @@ from keras import ops
 
 from kseq import engine
 from kseq.base.arguments import positive_integer
-from kseq.decoding import Sample, Strategy
+from kseq.decoding import END, PAD, Sample, Strategy
 from kseq.decoding.strategy import checked_ids, checked_length
 from kseq.engine import plain
 from kseq.models.generator import Generator, checked_strategy
@@ -91,7 +91,7 @@ class Generators:
 
 
 def _require_room_for_prefix(arrays: Mapping[str, np.ndarray], max_length: int) -> None:
-    if PREFIX in arrays and (longest := np.count_nonzero(arrays[PREFIX], 1).max()) > max_length:
+    if PREFIX in arrays and (longest := (~np.isin(arrays[PREFIX], (PAD, END))).sum(1).max()) > max_length:
         raise ValueError(
             f"A `prefix` has {longest} tokens. They count towards `max_length`, so raise that from "
             f"{max_length}."

@@ -62,7 +62,7 @@ class Tokens:
 
     def checked(self, value: Any) -> Any:
         """Ids from ids, lists of any lengths, or text. A traced tensor has no values to check."""
-        value = unboxed(value)
+        value = value.to_tensor() if hasattr(value, "row_lengths") else unboxed(value)  # A ragged tensor
         if is_traced_text(value) or is_text(value):
             if self.vocabulary is None:
                 raise ValueError(
@@ -82,6 +82,11 @@ class Tokens:
             )
         if ids is None:
             return value
+        if ids.dtype.kind not in "biuf":
+            raise ValueError(
+                f"Each row of `{self.name}` must be one text or a list of ids, and these have several texts. "
+                "Join the words of a row with spaces, or pick one column of the table."
+            )
         if len(strays := np.argwhere((ids < 0) | (ids >= self.size) | (ids % 1 != 0))):
             raise ValueError(
                 f"`{self.name}` has the id {ids[tuple(strays[0])]} in row {strays[0][0]}, outside the "

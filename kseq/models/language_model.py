@@ -87,6 +87,9 @@ class LanguageModel(TokenModel):
         with self._carrying():
             return super().evaluate(x, y, batch_size, *args, **kwargs)
 
+    def adapt(self, x: Any, y: Any = None) -> None:
+        super().adapt(x.windows(self.target, None) if isinstance(x, Corpus) else x, y)
+
     def log_probability(self, tokens: Any, condition: Any = None) -> Tensor:
         """The natural log of each row's probability, with its end mark if it has one. It has gradients."""
         self._check_condition(condition)
@@ -173,14 +176,18 @@ class LanguageModel(TokenModel):
     def _windows(self, corpus: Corpus, rows: int | None) -> dict[str, Any]:
         if self.condition_dim:
             raise ValueError("A corpus has no conditions. Train a conditioned model on rows of tokens.")
+        if rows and self._make_room(True, rows):
+            self.train_function = None  # It would read the old variables.
+        return corpus.windows(self.target, rows)
+
+    def _make_room(self, training: bool, rows: int) -> bool:
         cells = [layer.cell for layer in self.decoder.recurrent]
         widths = [width for cell in cells for width in cell.state_size]
-        if self._carried.make_room(rows is not None, rows or 1, widths, cells[0].state_dtype):
-            self.train_function = self.test_function = None  # They would read the old variables.
-        return corpus.windows(self.target, rows)
+        return self._carried.make_room(training, rows, widths, cells[0].state_dtype)
 
     @contextlib.contextmanager
     def _carrying(self) -> Iterator[None]:
+        self._make_room(False, 1)  # A callback may score a corpus, and by then the variables are fixed.
         before, self._carried.in_use = self._carried.in_use, True
         try:
             yield

@@ -32,6 +32,8 @@ def is_text(value: Any) -> bool:
 
 def texts_of(value: Any, name: str) -> list[str]:
     value = unboxed(value)
+    if hasattr(value, "as_numpy_iterator"):  # A `tf.data` pipeline, batched or not
+        value = [text for batch in value.as_numpy_iterator() for text in np.array(batch, object, ndmin=1)]
     rows = [value] if isinstance(value, str | bytes) else list(value)
     for index, row in enumerate(rows):
         if not isinstance(row, str | bytes):

@@ -26,13 +26,14 @@ class Speller:
         model = io.BytesIO()
         try:
             _library().SentencePieceTrainer.train(
-                sentence_iterator=iter(chunks),
+                sentence_iterator=iter([*chunks, " "]),
                 model_writer=model,
                 model_type="bpe",
                 vocab_size=size,
                 hard_vocab_limit=False,
                 # Nothing of the text is lost.
                 byte_fallback=True,
+                required_chars=_SPACE,  # Spelled in bytes, it would not decode to a space.
                 normalization_rule_name="identity",
                 remove_extra_whitespaces=False,
                 add_dummy_prefix=False,

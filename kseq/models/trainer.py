@@ -79,10 +79,14 @@ class TokenTrainer(keras.Model):
             raise ValueError(
                 "For weights by token, pass `sample_weight=np.take(weights, tokens)`, not `class_weight`."
             )
-        if isinstance(held_out := kwargs.get("validation_data"), list | tuple):
-            parts = held_out if isinstance(held_out, tuple) or len(self.data_inputs) > 1 else (held_out,)
-            held_x, held_y, weights = keras.utils.unpack_x_y_sample_weight(parts)
-            kwargs["validation_data"] = (*self._checked_data(held_x, held_y), weights)
+        if _is_in_memory(held_out := kwargs.get("validation_data")):
+            is_parts = isinstance(held_out, tuple) or (
+                isinstance(held_out, list) and len(self.data_inputs) > 1
+            )
+            held_x, held_y, weights = keras.utils.unpack_x_y_sample_weight(
+                held_out if is_parts else (held_out,)
+            )
+            kwargs["validation_data"] = (*self._checked_data(held_x, held_y), _as_array(weights))
         elif held_out is not None:
             kwargs["validation_data"] = self._with_text_encoded(held_out)
         callbacks = kwargs.get("callbacks") or []
@@ -93,7 +97,7 @@ class TokenTrainer(keras.Model):
                 and getattr(callback, "mode", None) == "auto"
             ):
                 callback.mode = "min"
-        return super().fit(*self._for_training(x, y), *args, **kwargs)
+        return super().fit(*self._for_training(x, y), *args, **_with_weights_in_an_array(kwargs))
 
     def adapt(self, x: Any, y: Any = None) -> None:
         """Sets the output layer's bias to the tokens' log frequencies, in data as `fit` takes it.
@@ -103,7 +107,7 @@ class TokenTrainer(keras.Model):
         self._adapted(self._checked_data(x, y)[0])
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(*self._checked_data(x, y), *args, **kwargs)
+        return super().evaluate(*self._checked_data(x, y), *args, **_with_weights_in_an_array(kwargs))
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super().train_on_batch(*self._for_training(x, y), *args, **kwargs)
@@ -210,8 +214,9 @@ class TokenTrainer(keras.Model):
         return self._adapted(x) if is_new else x, y
 
     def _adapted(self, x: Any) -> Any:
-        """Gives `x` again, or for an iterator, one that still has the batches that were counted."""
-        first = [x] if _is_in_memory(x) else list(itertools.islice(x, _BATCHES_COUNTED))
+        """Gives `x` again, in a form that still has the batches that were counted."""
+        rest = iter([x] if _is_in_memory(x) else x)
+        first = list(itertools.islice(rest, _BATCHES_COUNTED))
         batches = [
             self.require_all(self.by_name(*keras.utils.unpack_x_y_sample_weight(b)[:2])) for b in first
         ]
@@ -220,6 +225,8 @@ class TokenTrainer(keras.Model):
                 self.build({name: part.shape for name, part in batches[0].items()})
             targets = (batch[self.target.name] for batch in batches)
             self.output_bias.assign(log_frequencies(targets, self.target.size))
+        if hasattr(x, "cardinality"):
+            return tf_data().resumed(x, first, rest)
         return (batch for batch in itertools.chain(first, x)) if isinstance(x, Iterator) else x
 
     def _to_score(self, x: Any, y: Any, sample_weight: Any) -> tuple[Any, None, Any]:
@@ -234,6 +241,14 @@ class TokenTrainer(keras.Model):
 
 def _is_in_memory(x: Any) -> bool:
     return isinstance(x, list | tuple | dict) or hasattr(x, "__array__")
+
+
+def _as_array(weights: Any) -> np.ndarray | None:
+    return None if weights is None else np.asarray(weights, "float32")
+
+
+def _with_weights_in_an_array(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: _as_array(value) if name == "sample_weight" else value for name, value in options.items()}
 
 
 def _count(flags: Tensor) -> Tensor:

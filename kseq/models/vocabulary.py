@@ -139,7 +139,7 @@ def is_traced_text(value: Any) -> bool:
 
 def tf_data() -> ModuleType:
     """On JAX, TensorFlow is imported only once data comes from it."""
-    return importlib.import_module("kseq.engine.tensorflow.text")
+    return importlib.import_module("kseq.engine.tensorflow.datasets")
 
 
 def _ids_in_graph(vocabulary: Vocabulary, texts: Tensor, end: bool) -> Tensor:

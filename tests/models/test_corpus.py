@@ -68,6 +68,17 @@ def test_lines_rows_and_one_text_are_the_ids_that_they_spell():
         assert model.evaluate(kseq.Corpus(data), verbose=0)[1] == pytest.approx(perplexity(model, ids), 1e-5)
 
 
+def test_a_callback_may_score_a_corpus():
+    model, corpus, scores = kseq.LanguageModel(5, 4), kseq.Corpus(IDS[:30]), []
+    model.adapt(corpus)
+    model.compile()
+    score = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: scores.append(model.evaluate(corpus, verbose=0))
+    )
+    model.fit([IDS[:9]], epochs=2, callbacks=[score], verbose=0)
+    assert scores[1][1] == pytest.approx(perplexity(model, IDS[:30]), 1e-5)
+
+
 def test_the_carried_state_is_not_saved(tmp_path):
     model = language_model()
     model.compile()

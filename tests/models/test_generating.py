@@ -8,7 +8,7 @@ from tiny_models import SOURCE, every_sentence, language_model, translator
 
 import kseq
 
-PREFIXES = [[4, 1], [], [0, 3]]
+PREFIXES = [[4, 1], [2], [0, 3, 2]]
 
 
 def test_a_wide_beam_finds_the_best_sentence_that_is_allowed():
@@ -17,7 +17,7 @@ def test_a_wide_beam_finds_the_best_sentence_that_is_allowed():
         SOURCE, 4, kseq.Beam(40, length_penalty=0), prefix=PREFIXES, forbidden=[1, 4], return_scores=True
     )
     for source, prefix, row, score in zip(SOURCE, PREFIXES, found, scores, strict=True):
-        prefix = [token for token in prefix if token]
+        prefix = [token for token in prefix if token not in (0, 2)]
         starts, rests = np.split(sentences, [len(prefix)], 1)
         allowed = sentences[(starts == prefix).all(1) & ~np.isin(rests, [1, 4]).any(1)]
         wanted = np.asarray(model.log_probability([source] * len(allowed), allowed))

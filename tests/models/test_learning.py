@@ -18,6 +18,11 @@ class Batches(keras.utils.PyDataset):
         return SOURCE[index : index + 1], TARGET[index : index + 1]
 
 
+def only_once(batches):
+    source, ids = iter(batches), tf.TensorSpec((None, None), "int32")
+    return tf.data.Dataset.from_generator(lambda: source, output_signature=(ids, ids))
+
+
 def first_token(model):
     """Its probabilities where the recurrent layers have no say."""
     model.decoder.kernel.assign(model.decoder.kernel * 0)
@@ -34,6 +39,7 @@ FREQUENCIES = np.array([1, 3, 1, 3]) / 8
         lambda: ({"source": SOURCE, "target": TARGET},),
         lambda: (tf.data.Dataset.from_tensor_slices((SOURCE, TARGET)).batch(1),),
         lambda: (Batches(),),
+        lambda: (only_once(Batches()),),
         lambda: ((Batches()[i] for i in range(3)),),
     ],
 )
@@ -43,6 +49,14 @@ def test_a_new_model_starts_from_the_frequencies_and_sees_every_batch(data):
     model.fit(*data(), batch_size=1, steps_per_epoch=3, shuffle=False, verbose=0)
     np.testing.assert_allclose(first_token(model), FREQUENCIES, 1e-5)
     assert model.optimizer.iterations == 3
+
+
+def test_a_dataset_of_unknown_size_is_read_anew_in_each_epoch():
+    model = kseq.EncoderDecoder(6, 5, 4)
+    model.compile()
+    dataset = tf.data.Dataset.from_tensor_slices((SOURCE, TARGET)).filter(lambda *_: True).batch(1)
+    model.fit(dataset, epochs=3, shuffle=False, verbose=0)
+    assert model.optimizer.iterations == 9
 
 
 def test_a_trained_or_frozen_bias_is_left_alone_until_adapt_is_called():

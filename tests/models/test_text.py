@@ -26,6 +26,25 @@ def test_any_text_decodes_to_itself(text):
     assert (ids[0, :-1] > 2).all() and ids[0, -1] == 2
 
 
+@pytest.mark.parametrize("texts", [["anna", "bob"], ["你好世界" * 200] * 30 + ["a b"]])
+def test_a_space_survives_however_rare_it_was(texts):
+    vocabulary = kseq.Vocabulary.subwords(tf.data.Dataset.from_tensor_slices(texts).batch(8), 300)
+    assert vocabulary.decode(vocabulary.encode([" a  b "])) == [" a  b "]
+
+
+def test_a_bare_column_validates_and_a_ragged_tensor_holds_ids():
+    model, column = scrambled(kseq.LanguageModel(WORDS, 4)), pd.Series(LINES)
+    model.compile(keras.optimizers.SGD(0.0))
+    history = model.fit(column, validation_data=column, sample_weight=[2, 2, 2, 2], verbose=0).history
+    assert history["loss"][0] == pytest.approx(2 * history["val_loss"][0], 1e-5)
+    rows = [[3, 2], [4, 5, 2]]
+    np.testing.assert_array_equal(
+        model.log_probability(tf.ragged.constant(rows)), model.log_probability(rows)
+    )
+    with pytest.raises(ValueError, match="Join the words"):
+        model.log_probability([["to", "be"], ["not"]])
+
+
 def test_a_long_text_without_spaces_is_learned_from():
     assert kseq.Vocabulary.subwords(["xy" * 70_000], 270).encode("xy" * 8).size < 4
 
