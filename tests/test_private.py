@@ -38,6 +38,7 @@ OWNERS = [
     (lambda: model().inputs[0], "_keras_history"),
     (lambda: model().layers[0], "_outbound_nodes"),
     (lambda: keras.src.backend, "compute_output_spec"),
+    (lambda: pkgutil.resolve_name("tf2onnx.optimizer:"), "_get_optimizers"),
     (tf.Graph, "_as_graph_def _get_function"),
     (concrete, "_call_flat _inference_function"),
     (lambda: concrete()._inference_function, "_call_options"),

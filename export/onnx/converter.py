@@ -34,7 +34,9 @@ def build(subject: Subject) -> bytes:
 
 
 def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
-    from tf2onnx import optimizer, tf_loader, tfonnx  # Only the converter's process needs it.
+    from tf2onnx import tf_loader, tfonnx  # Only the converter's process needs it.
+
+    from kseq.private.tf2onnx import optimized
 
     tensors, ports = graph.input_tensors + graph.output_tensors, graph.inputs + graph.outputs
     definition = graph.definition
@@ -55,7 +57,7 @@ def _convert(graph: Graph, metadata: Mapping[str, Any]) -> bytes:
             custom_rewriter=[_keep_selections],
             tensors_to_rename={tensor: port.name for tensor, port in zip(tensors, ports, strict=True)},
         )
-        model = optimizer.optimize_graph(converted, catch_errors=False).make_model("")
+        model = optimized(converted).make_model("")
     missing = {
         node.op_type: node.name
         for node in nodes_of(model.graph)

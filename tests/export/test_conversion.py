@@ -198,6 +198,15 @@ def test_operations_that_the_stock_converters_refuse(ending, tmp_path):
     assert_close(run(normal(2, 9, 3)), expected(model, normal(2, 9, 3)))
 
 
+@pytest.mark.parametrize("height", [1, 3])
+def test_the_channels_of_a_convolution_may_be_split_and_squared(height, tmp_path):
+    x = keras.Input((height, 7, 2))
+    a, b, c = ops.split(layers.Conv2D(12, (1, 3))(x), 3, axis=-1)
+    outputs = [a * a + b * b, ops.square(c), (b + b) * c - a, ops.sum(c * c, 2, keepdims=True)]
+    model, given = randomize(keras.Model(x, outputs)), normal(2, height, 7, 2)
+    assert_close(exported(model, tmp_path / "m.onnx")[1](given), expected(model, given))
+
+
 def softplus(x):
     return np.logaddexp(0, x)
 
