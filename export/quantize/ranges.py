@@ -44,7 +44,7 @@ class Ranges:
                 self._bounds[self._groups[operator.outputs[0]]] = BOUNDED[operator.name]
         for tensor in filter(self._groups.get, network.outputs.values()):
             self._readers[self._groups[tensor]].add("output")
-        sigmoids = (op for op in network.operators if op.name == "LOGISTIC")
+        sigmoids = [op for op in network.operators if op.name == "LOGISTIC"]
         last = {
             self._groups.get(op.inputs[0])
             for op in sigmoids
@@ -52,6 +52,9 @@ class Ranges:
         }
         self._scores = {
             group for group in last - self._stateful if group and self._readers[group] == {"LOGISTIC"}
+        }
+        self._probabilities = {
+            self._groups[op.outputs[0]] for op in sigmoids if self._groups.get(op.inputs[0]) in self._scores
         }
         self._intervals: dict[Value, tuple[float, float]] = {}
         self._counts: Counter[Value] = Counter()
@@ -79,7 +82,8 @@ class Ranges:
 
     def port_grid(self, tensor: Value, bits: int) -> Grid:
         own, shared = self.own_grid(tensor, bits), self.grid(tensor, bits)
-        return own if bits == 8 and own.scale < shared.scale / 2 else shared
+        may_narrow = bits == 8 and self._groups[tensor] not in self._probabilities
+        return own if may_narrow and own.scale < shared.scale / 2 else shared
 
     def grid(self, tensor: Value, bits: int, symmetric: bool = False) -> Grid:
         if tensor.data is not None:
@@ -95,6 +99,8 @@ class Ranges:
             low, high = min(low, -high), max(high, -low)
         if group in self._scores:  # Calibration may lack the rare event for which this must pass 0.
             low, high = -np.inf, np.inf
+        if group in self._probabilities:  # And for which this must pass a half.
+            high = max(high, 1.0)
         if readers and readers <= _SATURATES.keys() and group not in self._stateful:
             limit = max(_SATURATES[name][bits] for name in readers)
             low, high = max(low, -limit), min(high, limit)

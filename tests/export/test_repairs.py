@@ -118,6 +118,16 @@ def test_a_score_can_pass_a_half_though_calibration_had_no_event(path):
     assert export.load(path)(np.full((1, 1, 4), 2.5)) > 0.95
 
 
+@pytest.mark.parametrize("target", [None, "micro"])
+@pytest.mark.parametrize("bias", [-3.5, -6])
+def test_a_score_that_was_always_low_is_not_cut_off_at_the_output(bias, target, path):
+    model = build(layers.Dense(1, "sigmoid"))
+    model.layers[0].set_weights([np.ones((4, 1)), np.array([bias])])
+    levels = np.random.default_rng(0).uniform(0, 3, (40, 10, 1))
+    in_integers(model, path, np.eye(4)[np.arange(400) % 4].reshape(40, 10, 4) * levels, target=target)
+    assert export.load(path)(np.full((1, 1, 4), 3.0)) > 0.95
+
+
 def test_a_slow_state_has_the_range_of_a_long_stream(path):
     model = build(kseq.SimpleRNN(4, "linear", return_sequences=True))
     model.layers[0].cell.set_gate_weights(
