@@ -200,10 +200,58 @@ def test_failures_are_reported_and_change_nothing(exported, tmp_path):
     assert_close(device.stream("floats_step", X[:, 1:], 8), exported(X)[:, 1:])
 
 
+# What the manual's sketch uses of Arduino's core, with standard input and output as the serial port.
+ARDUINO_API = r"""
+#pragma once
+#include <math.h>
+#include <stdio.h>
+#define constrain(amt, low, high) ((amt) < (low) ? (low) : ((amt) > (high) ? (high) : (amt)))
+static struct {
+  void begin(unsigned long) {}
+  int available() { return ungetc(getchar(), stdin) != EOF; }
+  float parseFloat() { float value; return scanf("%f", &value) == 1 ? value : 0; }
+  void readStringUntil(char end) { while (available() && getchar() != end) {} }
+  void println(int value) { printf("%d\n", value); }
+} Serial;
+void setup();
+void loop();
+int main() {
+  setup();
+  do loop(); while (Serial.available());
+}
+"""
+
+
+def manuals_blocks(language):
+    page = (Path(__file__).parents[2] / "docs/microcontrollers.md").read_text("utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+@needs_compiler
+def test_the_manuals_sketch_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(manuals_blocks("python")[0], names := {})
+    sketch, _ = manuals_blocks("cpp")
+    Path("Arduino.h").write_text(ARDUINO_API)
+    Path("sketch.cc").write_text(sketch)
+    subprocess.run(["gcc", *STRICT, "-std=c99", "-c", "keywords.c"], check=True)
+    subprocess.run(
+        ["g++", *STRICT, "-std=c++11", "-I.", "sketch.cc", "keywords.o", "-o", "sketch"], check=True
+    )
+    x = normal(1, 40, 20)
+    lines = "".join(" ".join(map(str, frame)) + "\n" for frame in x[0])
+    printed = subprocess.check_output(["./sketch"], input=lines, text=True, timeout=60)
+    words = np.array(printed.split(), int)
+    assert len(words) == 40 and len(set(words)) > 3
+    # The model gives its last step only. In int8, a near tie may go either way.
+    scores = np.concatenate([names["model"](x[:, :end]) for end in range(1, 41)])
+    assert (scores.max(1) - scores[np.arange(40), words]).max() < 0.1 * scores.std()
+
+
 @needs_compiler
 def test_the_manuals_program_runs(exported, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/microcontrollers.md").read_text("utf-8")
-    device = Device(tmp_path, 'extern "C" {' + page.split("```cpp")[1].split("```")[0] + "}")
+    _, program = manuals_blocks("cpp")
+    device = Device(tmp_path, 'extern "C" {\n' + program + "}")
     assert device("begin_utterance")
     assert_near(device.stream("hear", X, 8), exported(X), 0.06)
 
