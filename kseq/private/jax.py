@@ -4,23 +4,37 @@ tests/test_private.py checks that each name still exists.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.core import Tracer, eval_jaxpr
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, get_opaque_trace_state
+from jax.extend.core import Jaxpr, Literal, Primitive, get_opaque_trace_state
 from jax.interpreters import mlir
 
 from kseq.private.keras import EXPORTER
 from kseq.private.patching import is_called_from
 
-__all__ = ["ClosedJaxpr", "Jaxpr", "Literal", "Tracer", "eval_jaxpr"]
+__all__ = ["Jaxpr", "Literal", "Tracer", "eval_jaxpr"]
 
 
 def own_function_name(call: Any) -> str | None:
     """The name of the function with a derivative rule that an equation calls, if that is one of JAX's."""
-    source = call.params["call_jaxpr"].jaxpr.debug_info
-    return source.func_name if "_src" in source.func_src_info else None
+    if call.primitive.name != "custom_jvp_call":
+        return None
+    source = call.params["call_jaxpr"].debug_info
+    return source.func_name.lstrip("_") if "_src" in source.func_src_info else None
+
+
+def plain_jaxpr(function: Callable[..., Any], *shapes: Any) -> Any:
+    """The function's jaxpr, with JAX's high-level primitives, such as `searchsorted`, spelled out."""
+    return jax.jit(function).trace(*shapes).lojax.jaxpr
+
+
+def scan_counts(params: Any) -> tuple[int, int]:
+    """How many of a scan's inputs are fixed, and how many sequences it takes or gives."""
+    fixed, carried, read = map(len, params["ft_in"].unpack())
+    return fixed, read + len(params["ft_out"]) - carried
 
 
 def part_of(jaxpr: Any, **changes: Any) -> Any:

@@ -4,6 +4,7 @@ Each keeps NaN a NaN, and at a kink has the slope that its backend gives it.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 from kseq.program import nodes
@@ -53,6 +54,25 @@ def _sharing_ties(extreme: Composite) -> Composite:
 def softplus(a: Node) -> Node:
     positive = less(0, a)
     return where(positive, a, 0) + apply("log1p", apply("exp", where(positive, -a, a)))
+
+
+def soft_sign(a: Node) -> Node:
+    """As JAX's: ±1 at the infinities, and a slope that keeps its digits far from 0."""
+    is_large, scale = less(1, absolute(a)), 1 / (1 + absolute(a))
+    return where(is_large, sign(a) * (1 - scale), where(is_large, 0, a) * scale)
+
+
+def hypot(a: Node, b: Node) -> Node:
+    """Scaled, so that the squares neither overflow nor vanish."""
+    size = minimum(maximum(absolute(a) + absolute(b), nodes.number(2**-75)), nodes.number(2**75))
+    size = apply("stop_gradient", size)
+    a, b = a / size, b / size
+    return size * apply("sqrt", a * a + b * b)
+
+
+def polynomial(a: Node, *coefficients: Node) -> Node:
+    """The constant term comes first."""
+    return functools.reduce(lambda higher, term: higher * a + term, reversed(coefficients))
 
 
 def log_softmax(a: Node) -> Node:
@@ -130,6 +150,12 @@ _ELEMENTWISE: list[tuple[Composite, str, str]] = [
     (softplus, "Softplus", ""),
     (lambda a, b: b + softplus(a - b), "", "logaddexp"),
     (lambda a: a / (1 + absolute(a)), "Softsign", ""),
+    (soft_sign, "", "soft_sign_and_scale"),
+    (hypot, "", "hypot"),
+    (polynomial, "", "polynomial"),
+    (lambda a: apply("log", a) * (1 / math.log(2)), "", "log2"),
+    (lambda a, b, c: a * b + c, "", "fmuladd"),
+    (lambda a: (1 - a) * (1 + a), "", "one_minus_square"),
 ]
 _ACROSS_A_ROW: list[tuple[Composite, str, str]] = [
     (lambda a: nodes.reduce("sum", a), "Sum", "reduce_sum"),

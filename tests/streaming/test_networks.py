@@ -147,6 +147,7 @@ def test_operations_within_a_frame_stream():
     def within(x):
         x = ops.fori_loop(0, 3, lambda _, value: ops.tanh(value), ops.slice_update(x, (0, 0, 0), x[..., 2:]))
         bins = ops.digitize(x, np.float32([0, 0.3])) + ops.argmax(x, -1)[..., None]
+        x = ops.log2(2 + x) + ops.sinc(x) + ops.softsign(x) + ops.squareplus(x)
         return ops.cast(bins, "float32") + ops.cross(x, x * x)
 
     model = chain((None, 3), same(), layers.Dense(3), Op(within))

@@ -10,19 +10,21 @@ import numpy as np
 from kseq.base.trees import tensors_of, with_tensors
 from kseq.engine.jax.translate import ROWS, WITH_A_RULE, JaxprTranslator
 from kseq.engine.step import Findings, StepInputs
-from kseq.private.jax import ClosedJaxpr, Jaxpr, Literal, Tracer, own_function_name
+from kseq.private.jax import Jaxpr, Literal, Tracer, own_function_name
+
+_RULED = "custom_jvp", "custom_vjp", "call_hi_primitive"  # Each brings a derivative rule.
 
 
 def trace(function: Callable[[StepInputs], Any], specs: StepInputs) -> Findings:
-    closed, results = _jaxpr(function, specs, ROWS)
-    if any(isinstance(value, Tracer) for value in closed.consts):
+    jaxpr, results = _jaxpr(function, specs, ROWS)
+    if any(isinstance(value, Tracer) for value in jaxpr.consts):
         return Findings(only_plain="`step` reads a traced value that is not the cell's own")
     digest = hashlib.sha256()
-    ruled = [e for e in _walk(closed, digest) if e.primitive.name.startswith(("custom_jvp", "custom_vjp"))]
+    ruled = [e for e in _walk(jaxpr, digest) if e.primitive.name.startswith(_RULED)]
     return Findings(
         digest.digest(),
-        lambda: JaxprTranslator(closed, specs, results, _reads_batch_size(function, specs)),
-        only_plain="`step` acts outside the step" if closed.effects else "",
+        lambda: JaxprTranslator(jaxpr, specs, results, _reads_batch_size(function, specs)),
+        only_plain="`step` acts outside the step" if jaxpr.effects else "",
         has_own_gradient=any(own_function_name(equation) not in WITH_A_RULE for equation in ruled),
     )
 
@@ -42,15 +44,14 @@ def _jaxpr(function: Callable[[StepInputs], Any], specs: StepInputs, rows: Any) 
 def _reads_batch_size(function: Callable[[StepInputs], Any], specs: StepInputs) -> bool:
     """A fixed size would be one more literal. A symbolic one shows, or cannot be traced."""
     try:
-        closed, _ = _jaxpr(function, specs, *jax.export.symbolic_shape("rows"))
+        jaxpr, _ = _jaxpr(function, specs, *jax.export.symbolic_shape("rows"))
     except Exception:
         return True
-    return any(equation.primitive.name == "dim_as_value" for equation in closed.jaxpr.eqns)
+    return any(equation.primitive.name == "dim_as_value" for equation in jaxpr.eqns)
 
 
-def _walk(closed: Any, digest: Any) -> Iterator[Any]:
+def _walk(jaxpr: Any, digest: Any) -> Iterator[Any]:
     """Every equation, inner ones too. `digest` is given all about them but the functions that they hold."""
-    jaxpr = getattr(closed, "jaxpr", closed)
     places = {variable: place for place, variable in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
     def note_array(value: Any) -> None:
@@ -65,14 +66,14 @@ def _walk(closed: Any, digest: Any) -> Iterator[Any]:
             digest.update(f"{place}{variable.aval.dtype}{variable.aval.shape}".encode())
 
     note(list(places))
-    for value in getattr(closed, "consts", ()):
+    for value in jaxpr.consts:
         note_array(value)
     for equation in jaxpr.eqns:
         yield equation
         digest.update(equation.primitive.name.encode())
         note((*equation.invars, *equation.outvars))
         for value in jax.tree.leaves(equation.params):
-            if isinstance(value, ClosedJaxpr | Jaxpr):
+            if isinstance(value, Jaxpr):
                 yield from _walk(value, digest)
             elif isinstance(value, np.ndarray):
                 note_array(value)

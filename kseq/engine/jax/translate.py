@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,18 +10,18 @@ from jax import numpy as jnp
 
 from kseq.base.trees import Tensor, with_tensors
 from kseq.engine.step import StepInputs, Translator
-from kseq.private.jax import Literal, eval_jaxpr, own_function_name, part_of
+from kseq.private.jax import Jaxpr, Literal, eval_jaxpr, own_function_name, part_of
 from kseq.program import Node, Unsupported, nodes
-from kseq.program.operations import BY_ELEMENT, BY_ROW, power, where
+from kseq.program.operations import BY_ELEMENT, BY_ROW, power, softmax, where
 
 ROWS = 65_521  # A batch size that no width will equal, so that it marks the values with a row each.
 # JAX's own functions that have a derivative rule. Any other rule must be obeyed, so is not translated.
-WITH_A_RULE = "relu", "relu6", "logaddexp"
+WITH_A_RULE = "relu", "relu6", "logaddexp", "hypot", "soft_sign_and_scale", "softmax"
 
 
 class JaxprTranslator(Translator):
-    def __init__(self, closed: Any, specs: StepInputs, results: Any, reads_size: bool) -> None:
-        self._closed, self._reads_size, jaxpr = closed, reads_size, closed.jaxpr
+    def __init__(self, jaxpr: Any, specs: StepInputs, results: Any, reads_size: bool) -> None:
+        self._jaxpr, self._reads_size = jaxpr, reads_size
         super().__init__(with_tensors(specs, jaxpr.invars), with_tensors(results, jaxpr.outvars))
         self._equations = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
         self.of_rows = {variable for variable in jaxpr.invars if _has_batch(variable)}
@@ -30,13 +30,13 @@ class JaxprTranslator(Translator):
                 self.of_rows.add(variable)
 
     def mixes_rows(self) -> bool:
-        equations = self._closed.jaxpr.eqns
+        equations = _all_equations(self._jaxpr)
         return any(any(map(_has_batch, e.invars)) and not any(map(_has_batch, e.outvars)) for e in equations)
 
     def evaluator(self, keys: Sequence[Any]) -> Callable[..., Sequence[Tensor]]:
-        equations = [e for e in self._closed.jaxpr.eqns if self.of_rows.isdisjoint(e.outvars)]
-        shared = part_of(self._closed.jaxpr, invars=self.weights, outvars=keys, eqns=equations)
-        return functools.partial(eval_jaxpr, shared, self._closed.consts)
+        equations = [e for e in self._jaxpr.eqns if self.of_rows.isdisjoint(e.outvars)]
+        shared = part_of(self._jaxpr, invars=self.weights, outvars=keys, eqns=equations)
+        return functools.partial(eval_jaxpr, shared, self._jaxpr.consts)
 
     def node(self, variable: Any) -> Node:
         if self._reads_size:
@@ -66,8 +66,14 @@ class JaxprTranslator(Translator):
         args = [self.node(value) for value in inputs]
         if kind == "round" and options["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
             kind = "round_to_even"
-        if kind == "custom_jvp_call" and own_function_name(equation) in WITH_A_RULE:
-            kind = own_function_name(equation)
+        if (name := own_function_name(equation)) in WITH_A_RULE and variable is equation.outvars[0]:
+            kind = name
+        if kind == "softmax":  # Only its body shows the axis. A second input is a mask.
+            axes = {
+                tuple(e.params["axes"]) for e in _all_equations(options["call_jaxpr"]) if "axes" in e.params
+            }
+            if len(args) == 1 and axes == {(1,)}:
+                return softmax(args[0])
         if kind in BY_ELEMENT:
             return BY_ELEMENT[kind](*args)
         if kind in BY_ROW and tuple(options["axes"]) == (1,):
@@ -85,6 +91,14 @@ class JaxprTranslator(Translator):
         if kind == "slice" and variable.aval.ndim == 2 and set(options["strides"] or [1]) == {1}:
             return nodes.take(args[0], options["start_indices"][1], width)
         raise Unsupported(f"`step` uses the operation {kind}")
+
+
+def _all_equations(jaxpr: Any) -> Iterator[Any]:
+    """Those within a function that has a derivative rule, too."""
+    for equation in jaxpr.eqns:
+        yield equation
+        if isinstance(inner := equation.params.get("call_jaxpr"), Jaxpr):
+            yield from _all_equations(inner)
 
 
 def _has_batch(variable: Any) -> bool:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from kseq.base.trees import Tensor
-from kseq.private.jax import ClosedJaxpr, Jaxpr, Literal, current_trace, opaque
+from kseq.private.jax import Jaxpr, Literal, current_trace, opaque, plain_jaxpr, scan_counts
 from kseq.streaming.graph import nodes
 from kseq.streaming.graph.nodes import (
     MOST_UNROLLED,
@@ -31,13 +31,15 @@ _ROLES = {
 _ROLES_BY_KIND = {("div", "f"): "divide"} | {(name, "b"): f"logical_{name}" for name in ("and", "or", "not")}
 _ON_EACH_ENTRY = {
     *_ROLES,
-    *"""acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil clamp
-    complex conj cos cosh digamma div erf erf_inv erfc exp2 expm1 imag integer_pow is_finite le_to lgamma log
-    log1p logistic lt_to nextafter not or pow real reduce_precision rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sin sinh sqrt tan tanh xor""".split(),  # noqa: SIM905
+    *"""acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
+    bitcast_convert_type cbrt ceil clamp clz complex conj cos cosh cospi digamma div eq_to erf erf_inv erfc
+    exp2 exp2m1 expm1 fma fmuladd igamma igammac imag integer_pow is_finite le_to lgamma log log1p log2 log2p1
+    logistic lt_to mulhi nextafter not one_minus_square or polygamma polynomial population_count pow real
+    reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sin sinh sinpi sqrt tan tanh tanpi xor zeta""".split(),  # noqa: SIM905
 }
 _UNCHANGED = "copy", "stop_gradient", "device_put", "name", "sharding_constraint", "optimization_barrier"
-_CALLS = "jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat", "remat2"
+_CALLS = "jit", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"
 _WHOLE_FUNCTIONS = {"floor_divide": "floor_divide", "remainder": "mod"}  # Their parts would hide a pattern.
 _ON_MATRICES = "cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"
 _REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_or": "max", "reduce_min": "min"}
@@ -60,7 +62,7 @@ class JaxprTracer:
             self._trace = current_trace()
             return function(*tensors)
 
-        return jax.make_jaxpr(flat)(*(jax.ShapeDtypeStruct(x.shape, _held(x.dtype)) for x in specs))
+        return plain_jaxpr(flat, *(jax.ShapeDtypeStruct(x.shape, _held(x.dtype)) for x in specs))
 
     def read(self, traced: Any, recording: Recording) -> None:
         with jax.ensure_compile_time_eval():
@@ -71,10 +73,9 @@ def _held(dtype: str) -> Any:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
-def _read(recording: Recording, closed: Any, inputs: Sequence[TracedValue]) -> list[TracedValue]:
-    jaxpr = getattr(closed, "jaxpr", closed)
+def _read(recording: Recording, jaxpr: Any, inputs: Sequence[TracedValue]) -> list[TracedValue]:
     values = dict(zip(jaxpr.invars, inputs, strict=True))
-    values |= dict(zip(jaxpr.constvars, map(constant, getattr(closed, "consts", ())), strict=True))
+    values |= dict(zip(jaxpr.constvars, map(constant, jaxpr.consts), strict=True))
 
     def value_of(atom: Any) -> TracedValue:
         return constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
@@ -88,14 +89,15 @@ def _read(recording: Recording, closed: Any, inputs: Sequence[TracedValue]) -> l
 def _results(recording: Recording, equation: Any, given: list[TracedValue]) -> Sequence[TracedValue]:
     primitive, params, name = equation.primitive, equation.params, equation.primitive.name
     outputs = [TracedValue(x.aval.shape, x.aval.dtype.name) for x in equation.outvars]
-    inner = [value for value in jax.tree.leaves(params) if isinstance(value, ClosedJaxpr | Jaxpr)]
+    inner = [value for value in jax.tree.leaves(params) if isinstance(value, Jaxpr)]
     if name in _UNCHANGED:
         return given
     if name in _CALLS and params.get("name") in _WHOLE_FUNCTIONS:
         return _whole_function(recording, _WHOLE_FUNCTIONS[params["name"]], given, outputs[0])
-    if name == "scan" and params["length"] <= MOST_UNROLLED and len(outputs) == params["num_carry"]:
-        fixed, carried = given[: params["num_consts"]], given[params["num_consts"] :]
-        if len(carried) == len(outputs):  # It only repeats, as `fori_loop` does.
+    if name == "scan" and params["length"] <= MOST_UNROLLED:
+        count, sequences = scan_counts(params)
+        if not sequences:  # It only repeats, as `fori_loop` does.
+            fixed, carried = given[:count], given[count:]
             for _ in range(params["length"]):
                 carried = _read(recording, inner[0], fixed + carried)
             return carried
@@ -152,6 +154,9 @@ def _resized(
             return recording.broadcast(name, x, result.shape)
         case "tile" if all(old in (1, new) for old, new in zip(inputs[0].shape, result.shape, strict=True)):
             return recording.broadcast(name, inputs[0], result.shape)
+        case "empty":
+            zero = recording.operand(constant(np.zeros([1] * len(result.shape), result.dtype)))
+            return recording.broadcast(name, zero, result.shape)
         case "iota":
             return recording.positions(name, result, params["dimension"])
         case "slice":
