@@ -32,9 +32,10 @@ class Variation:
             "float32"
         )
         low, high = values.min(initial=0), values.max(initial=0)
-        self._typical = (
-            max(np.sqrt(np.mean(spread**2)), 1e-6 * max(-low, high), 1e-15) if values.any() else 1.0
-        )
+        typical, size = np.sqrt(np.mean(spread**2)), max(-low, high)
+        # An output that never moves would otherwise be refused for one rounding of a float.
+        typical = typical if typical > 1e-6 * size else 1e-4 * size
+        self._typical = max(typical, 1e-15) if values.any() else 1.0
         self._is_probability = low >= 0 and high <= 1
         # Probabilities and many states share a unit, and one of them may hardly move. So may a rectifier.
         is_one_kind = self._is_probability or (low >= -1 and high <= 1 and channels > _MOST_QUANTITIES)
