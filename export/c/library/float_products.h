@@ -5,19 +5,26 @@
 KSEQ_INLINE void kseq_patch(const float *w, int depth, int width, int columns, const float *x, int x_step,
                             const float *start, int start_step, float *y, int y_step, int rows, int ways) {
   const int vectors = (columns + KSEQ_LANES - 1) / KSEQ_LANES, count = rows * vectors;
-  kseq_real sums[16];
+  kseq_real sums[16], weights[8];
   int k = 0;
   KSEQ_UNROLL
   for (int s = 0; s < 16; s++) {
     const int j = s % vectors * KSEQ_LANES;
     sums[s] = s < count ? kseq_load(start + s / vectors * start_step + j, columns - j) : kseq_all(0.0f);
+    weights[s % 8] = kseq_all(0.0f);
   }
   for (; k + ways <= depth; k += ways) {
     KSEQ_UNROLL
     for (int s = 0; s < 16; s++)
-      if (s < count * ways)
-        sums[s] = kseq_mul_add(kseq_all(x[s % count / vectors * x_step + k + s / count]),
-                               kseq_load(w + (k + s / count) * width + s % vectors * KSEQ_LANES, KSEQ_LANES), sums[s]);
+      if (s < count * ways) {
+        kseq_real *const weight = weights + s % vectors;
+        if (rows == 1 || s < vectors) *weight = kseq_load(w + (k + s / count) * width + s % vectors * KSEQ_LANES, KSEQ_LANES);
+#if KSEQ_X86
+        /* Or GCC would read it again for each row, and the reads would set the pace. */
+        if (rows > 1 && s < vectors) __asm__("" : "+v"(*weight));
+#endif
+        sums[s] = kseq_mul_add(kseq_all(x[s % count / vectors * x_step + k + s / count]), *weight, sums[s]);
+      }
   }
   KSEQ_UNROLL
   for (int s = 0; s < 16; s++)

@@ -72,6 +72,12 @@ KSEQ_INLINE void kseq_dots(const int8_t *w, int depth, int width, int columns, c
   KSEQ_UNROLL
   for (int s = 0; s < 16; s++) low[s] = high[s] = zero;
   for (int k = 0; k < depth; k += 4) {
+#if KSEQ_X86
+    /* A large matrix comes from the last cache, and the processor does not look far enough ahead by itself. */
+    KSEQ_UNROLL
+    for (int line = 0; line < 4; line++)
+      if (line * 16 < columns) __builtin_prefetch((const void *)((uintptr_t)(w + k * width) + 2048u + 64u * (unsigned)line));
+#endif
     KSEQ_UNROLL
     for (int s = 0; s < 16; s++)
       if (s < rows * vectors)
