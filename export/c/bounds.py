@@ -112,7 +112,7 @@ class Bounds:
 
 def _marks(step: CStep) -> dict[CNode, list[CNode]]:
     """The constants that each input is matched with, as by `Masking`. Calibration may hold none of them."""
-    marks = defaultdict(list)
+    marks: dict[CNode, list[CNode]] = defaultdict(list)
     for node in step.nodes():
         if node.op in ("equal", "not_equal"):
             for given, mark in itertools.permutations(view.node for view in node.operands):

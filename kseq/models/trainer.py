@@ -215,6 +215,8 @@ class TokenTrainer(keras.Model):
 
     def _adapted(self, x: Any) -> Any:
         """Gives `x` again, in a form that still has the batches that were counted."""
+        if hasattr(x, "element_spec") and not hasattr(x, "take"):  # A strategy has split its batches.
+            return x
         rest = iter([x] if _is_in_memory(x) else x)
         first = list(itertools.islice(rest, _BATCHES_COUNTED))
         batches = [

@@ -131,3 +131,13 @@ def test_sample_weights_count_in_every_way_to_train_and_score(is_translator, wei
     assert found == pytest.approx([wanted] * 3, 1e-5)
     with pytest.raises(ValueError, match="sample_weight"):
         model.fit(*data, class_weight={3: 2.0})
+
+
+def test_a_dataset_that_is_already_distributed_trains():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+    with strategy.scope():
+        model = kseq.LanguageModel(5, 4)
+        model.compile()
+    dataset = strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensor_slices(TARGET).batch(1))
+    model.fit(dataset, shuffle=False, verbose=0)
+    assert model.optimizer.iterations.numpy() == 3
