@@ -28,13 +28,14 @@ SHARED = [
 ]
 # To save time, the XLA loop takes the contract test for one cell only. test_loop.py covers it further.
 CHOSEN = "not xla- or xla-leaky_skip"
+QUICK_COMPILING = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # Those of LLVM. Most programs here run once.
 
 
 def test_jax_passes_the_shared_tests_and_its_models_export_under_tensorflow(tmp_path):
     files = [str(TESTS / name) for name in (*SHARED, "on_jax/inside")]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", CHOSEN, *files],
-        env=os.environ | {"KERAS_BACKEND": "jax", "KSEQ_HANDOVER": str(tmp_path)},
+        env=os.environ | QUICK_COMPILING | {"KERAS_BACKEND": "jax", "KSEQ_HANDOVER": str(tmp_path)},
         capture_output=True,
         text=True,
     )
