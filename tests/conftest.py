@@ -5,8 +5,7 @@ import pytest
 
 
 def pytest_collection_finish():
-    """Going through the libraries' objects again and again takes a tenth of the run."""
-    gc.freeze()
+    """Tracing makes many small objects, and each full collection goes through all of the libraries'."""
     gc.set_threshold(50_000)
 
 
