@@ -161,15 +161,13 @@ class TokenModel(TokenTrainer):
         }
 
     def _cross_entropies(self, tokens: Tensor, logits: Tensor) -> dict[str, Tensor]:
-        """For each token, −log p as "nats", and as "loss" the same, smoothed. Padding has zeros."""
+        """For each token, −log p as "nats", and with label smoothing, "smoothed" too. Padding has zeros."""
         labels = ops.maximum(tokens - 1, 0)
-        nats = loss = ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+        scores = {"nats": ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)}
         if self.label_smoothing:
             own = ops.take_along_axis(logits, ops.expand_dims(labels, -1), -1)[..., 0]
-            loss = nats + self.label_smoothing * (own - ops.mean(logits, -1))
-        return {
-            name: ops.where(ops.equal(tokens, PAD), 0.0, v) for name, v in (("nats", nats), ("loss", loss))
-        }
+            scores["smoothed"] = scores["nats"] + self.label_smoothing * (own - ops.mean(logits, -1))
+        return {name: ops.where(ops.equal(tokens, PAD), 0.0, score) for name, score in scores.items()}
 
     # Building and saving.
 

@@ -135,13 +135,14 @@ class TokenTrainer(keras.Model):
         training: bool = True,
     ) -> Tensor:
         batch, scores = self._scored(x, y, y_pred, training)
-        tokens, nats, losses = self.target.tamed(batch[self.target.name]), scores["nats"], scores["loss"]
+        tokens, nats = self.target.tamed(batch[self.target.name]), scores["nats"]
         real = ops.not_equal(tokens, PAD)
         share = _count(real if self.loss_per == "token" else ops.any(real, 1))
         if self.loss:
             predicted = _masked(scores["probabilities"], real, _takes_logits(self.loss))
             loss = reported = super().compute_loss(x, tokens, predicted, _per_token(sample_weight))
         else:
+            losses = scores.get("smoothed", nats)
             if sample_weight is not None:
                 losses = losses * ops.cast(_per_token(sample_weight), losses.dtype)
             mean = ops.sum(losses) / ops.cast(ops.maximum(share, 1), nats.dtype)
